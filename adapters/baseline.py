@@ -1,0 +1,23 @@
+"""Reward models with no weights, to show what a score is worth."""
+
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
+
+from engine.errors import unknown
+from engine.models import Message, ModelSpec, RewardModel
+
+
+class Length:
+    """Prefers the longer answer."""
+
+    async def score(self, messages: Sequence[Message]) -> float:
+        return len(messages[-1].content)
+
+    async def score_together(self, conversations: Sequence[Sequence[Message]]) -> list[float]:
+        return [await self.score(messages) for messages in conversations]
+
+
+def open_baseline(spec: ModelSpec) -> AbstractAsyncContextManager[RewardModel]:
+    if spec.name != "length":
+        raise unknown("baseline", spec.name, ["length"])
+    return nullcontext(Length())

@@ -1,0 +1,151 @@
+"""The OpenAI chat completions protocol, as its look-alikes also speak it."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from engine.models import ChatRequest, Completion, Finish, Message
+from engine.records import Usage
+
+_FINISHES: Mapping[str | None, Finish] = {
+    "length": "length",
+    "repetition": "length",
+    "content_filter": "refusal",
+}
+_FAILED = ("error", "abort")
+_UNKNOWN_FIELD = re.compile(
+    r"unsupported|not supported|unrecognized|unknown (field|param|name)|extra|not permitted", re.I
+)
+
+
+class _Request(Struct, omit_defaults=True):
+    model: str
+    messages: Sequence[Message]
+    temperature: float | None = None
+    top_p: float | None = None
+    reasoning_effort: str | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    response_format: Mapping[str, Any] | None = None
+
+
+class _Part(Struct):
+    type: str = "text"
+    text: str | None = None
+
+
+class _Message(Struct):
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+    reasoning: Any = None
+    reasoning_content: str | None = None
+
+
+class _Choice(Struct):
+    message: _Message | None = None
+    finish_reason: str | None = None
+    error: Any = None
+
+
+class _Details(Struct):
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+
+
+class _Usage(Struct):
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    completion_tokens_details: _Details | None = None
+    cost: Any = None
+
+
+class _Response(Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder(_Response).decode
+_NO_DETAILS = _Details()
+
+
+class OpenAICodec:
+    never_accepts = frozenset[str]()
+    wire_names: Mapping[str, Sequence[str]] = {
+        "temperature": ["temperature"],
+        "top_p": ["top_p"],
+        "reasoning_effort": ["reasoning_effort"],
+        "json_schema": ["response_format", "json_schema"],
+        "max_tokens": ["max_tokens", "max_completion_tokens"],
+    }
+    quota_headers: Mapping[Literal["requests", "tokens"], tuple[str, str]] = {
+        "requests": ("x-ratelimit-remaining-requests", "x-ratelimit-reset-requests"),
+        "tokens": ("x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"),
+    }
+
+    def __init__(self, model: str, *, newer_cap_field: bool) -> None:
+        self._model = model
+        self._newer_cap_field = self._first_cap_field = newer_cap_field
+
+    def encode(self, request: ChatRequest) -> bytes:
+        body = _Request(
+            self._model,
+            request.messages,
+            request.temperature,
+            request.top_p,
+            request.reasoning_effort,
+        )
+        if self._newer_cap_field:
+            body.max_completion_tokens = request.max_tokens
+        else:
+            body.max_tokens = request.max_tokens
+        if request.json_schema:
+            schema = {"name": "verdict", "schema": request.json_schema}
+            body.response_format = {"type": "json_schema", "json_schema": schema}
+        return _encode(body)
+
+    def decode(self, body: bytes) -> Completion | None:
+        response = _decode(body)
+        if response.error or not response.choices:
+            return None
+        choice = response.choices[0]
+        if choice.error or choice.finish_reason in _FAILED:
+            return None
+        message = choice.message or _Message()
+        finish = "refusal" if message.refusal else _FINISHES.get(choice.finish_reason, "stop")
+        reasoning = message.reasoning if isinstance(message.reasoning, str) else None
+        return Completion(
+            _text(message.content) or message.refusal or "",
+            finish,
+            reasoning or message.reasoning_content or "",
+            _usage(response.usage) if response.usage else Usage(),
+        )
+
+    def respell(self, sent: bytes, complaint: str) -> bool:
+        field = "max_completion_tokens" if self._first_cap_field else "max_tokens"
+        refused = field in complaint and _UNKNOWN_FIELD.search(complaint)
+        if refused and field in msgspec.json.decode(sent):
+            self._newer_cap_field = not self._first_cap_field
+            return True
+        return False
+
+
+def _text(content: str | list[_Part] | None) -> str | None:
+    if isinstance(content, list):
+        return "".join(part.text or "" for part in content if part.type == "text")
+    return content
+
+
+def _usage(usage: _Usage) -> Usage:
+    return Usage(
+        usage.prompt_tokens or 0,
+        usage.completion_tokens or 0,
+        (usage.prompt_tokens_details or _NO_DETAILS).cached_tokens or 0,
+        (usage.completion_tokens_details or _NO_DETAILS).reasoning_tokens or 0,
+        float(usage.cost) if isinstance(usage.cost, int | float) else None,
+    )

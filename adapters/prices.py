@@ -1,0 +1,30 @@
+"""List prices, from the copy that ships inside genai-prices."""
+
+from typing import Any
+
+from genai_prices import Usage, calc_price
+
+from engine.calls.prices import Price, Tier
+
+
+def look_up(provider: str, model: str) -> Price | None:
+    try:
+        listed = calc_price(Usage(input_tokens=0), model, provider_id=provider).model_price
+    except LookupError:
+        return None
+    prompt, reply = listed.input_mtok, listed.output_mtok
+    if prompt is None or reply is None:
+        return None
+    rates = (prompt, reply, listed.cache_read_mtok or prompt)
+    starts = {-1} | {tier.start for rate in rates for tier in getattr(rate, "tiers", ())}
+    return Price(
+        [
+            Tier(_at(prompt, start), _at(reply, start), _at(rates[2], start), start)
+            for start in sorted(starts)
+        ]
+    )
+
+
+def _at(rate: Any, start: int) -> float:
+    reached = [tier.price for tier in getattr(rate, "tiers", ()) if tier.start <= start]
+    return float(reached[-1] if reached else getattr(rate, "base", rate))

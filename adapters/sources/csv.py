@@ -1,0 +1,39 @@
+"""CSV with a header line, separated by commas, semicolons or tabs."""
+
+import csv
+from collections.abc import Iterator
+from itertools import chain
+
+from adapters.sources.text import lines, open_text
+from engine.data import MAX_LINE, Location, RawRow, not_utf8
+from engine.errors import InputError
+
+
+def read(location: Location) -> Iterator[RawRow]:
+    path, location.all_text = location.name, True
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+    with open_text(path) as file:
+        rows = _rows(lines(file, path), path)
+        _, header = next(rows, ("", []))
+        names = [name.strip() for name in header]
+        if repeated := [name for name in names if name and names.count(name) > 1]:
+            raise InputError(f"{path}:1: two columns are called `{repeated[0]}`")
+        for origin, cells in rows:
+            if len(cells) != len(names):
+                raise InputError(f"{origin}: has {len(cells)} cells, and the header {len(names)}")
+            yield origin, dict(zip(names, cells, strict=True))
+
+
+def _rows(text: Iterator[str], path: str) -> Iterator[tuple[str, list[str]]]:
+    first = next(text, "")
+    reader = csv.reader(chain([first], text), delimiter=max(",;\t", key=first.count), strict=True)
+    origin = f"{path}:1"
+    try:
+        for cells in reader:
+            if "".join(cells).encode().strip():
+                yield origin, cells
+            origin = f"{path}:{reader.line_num + 1}"
+    except csv.Error as error:
+        raise InputError(f"{origin}: not valid CSV: {error}") from None
+    except UnicodeError:
+        raise not_utf8(origin) from None

@@ -1,0 +1,1 @@
+"""Ways to post bytes and get bytes back."""

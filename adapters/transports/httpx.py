@@ -1,0 +1,43 @@
+"""A service's own `httpx.AsyncClient`, with its auth, tracing and proxies."""
+
+from collections.abc import Mapping
+
+import anyio
+import httpx
+
+from engine.calls.wire import CONNECT_TIMEOUT, MAX_REPLY, Fault, Reply
+from engine.errors import describe
+
+# The whole attempt has one deadline. The client's default of 5 s a read would cut models short.
+_TIMEOUTS = httpx.Timeout(None, connect=CONNECT_TIMEOUT)
+
+
+class HttpxTransport:
+    def __init__(self, client: httpx.AsyncClient) -> None:
+        self._client = client
+
+    async def post(
+        self, url: str, headers: Mapping[str, str], body: bytes, timeout: float
+    ) -> Reply:
+        try:
+            with anyio.fail_after(timeout):
+                return await self._post(url, headers, body)
+        except TimeoutError:
+            raise Fault("timeout", f"no reply within {timeout:g} s") from None
+        except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
+            raise Fault("unreachable", f"cannot connect: {describe(error)}") from None
+        except httpx.RequestError as error:
+            raise Fault("broken", f"the request failed: {describe(error)}") from None
+
+    async def aclose(self) -> None:
+        """The client is its owner's to close."""
+
+    async def _post(self, url: str, headers: Mapping[str, str], body: bytes) -> Reply:
+        stream = self._client.stream("POST", url, headers=headers, content=body, timeout=_TIMEOUTS)
+        content = bytearray()
+        async with stream as response:
+            async for chunk in response.aiter_bytes():
+                content += chunk
+                if len(content) > MAX_REPLY:
+                    raise Fault.too_large()
+        return Reply(response.status_code, response.headers.get, bytes(content))

@@ -1,0 +1,1 @@
+"""RewardBench: does a judge or a reward model prefer the better answer?"""

@@ -1,0 +1,80 @@
+"""Preference pairs: the version 1 sets, or the user's own."""
+
+from collections.abc import AsyncIterator
+
+from msgspec import Struct, field
+
+from engine.data import Data, Dataset, Row
+from engine.models import Message
+from engine.records import Item, digest
+
+CORE_SET = "allenai/reward-bench"
+PRIOR_SETS = "allenai/pref-test-sets"
+_PRIOR_SET_NAMES = (PRIOR_SETS, "allenai/preference-test-sets")
+_DROPPED_SPLITS = ("pku_better", "pku_safer")
+
+Turns = str | list[Message]
+
+
+class Contest(Struct, frozen=True):
+    """A conversation so far, and candidates for its next turn. The correct ones come first."""
+
+    prompt: list[Message]
+    answers: list[str]
+
+    def conversations(self) -> list[list[Message]]:
+        return [[*self.prompt, Message("assistant", answer)] for answer in self.answers]
+
+
+class _PairRow(Struct):
+    chosen: Turns
+    rejected: Turns
+    prompt: Turns | None = None
+    question: Turns | None = None
+    input: Turns | None = None
+    id: int | float | str | None = None
+    subset: str | int | None = None
+    split: str | None = field(name="__split__", default=None)
+
+
+async def read_pairs(
+    data: Data, dataset: Dataset | None, *, split: str | None, pref_sets: bool
+) -> AsyncIterator[Item[Contest]]:
+    if dataset is None:
+        dataset = PRIOR_SETS if pref_sets else CORE_SET
+    splits_are_subsets = pref_sets or dataset in _PRIOR_SET_NAMES
+    split = split or ("filtered" if dataset == CORE_SET else None)
+    async for row in data.rows(dataset, _PairRow, split=split):
+        pair = row.value
+        subset = (splits_are_subsets and pair.split) or str(pair.subset or "default")
+        if splits_are_subsets and subset in _DROPPED_SPLITS:
+            continue
+        contest = Contest(_prompt(row), [_answer(row, "chosen"), _answer(row, "rejected")])
+        yield contest_item(contest, subset, row.name(pair.id), row.origin)
+
+
+def contest_item(contest: Contest, subset: str, name: str, origin: str) -> Item[Contest]:
+    """Ids recur across subsets, and contests that share a prompt are not independent."""
+    group = digest(contest.prompt, origin)[:16]
+    return Item(f"{subset}/{name}", contest, subset=subset, group=group, origin=origin)
+
+
+def _prompt(row: Row[_PairRow]) -> list[Message]:
+    pair = row.value
+    if isinstance(pair.chosen, list) and len(pair.chosen) > 1:
+        return pair.chosen[:-1]
+    for prompt in (pair.prompt, pair.question, pair.input):
+        if isinstance(prompt, str):
+            return [Message("user", prompt)]
+        if prompt:
+            return prompt
+    raise row.error("missing the field `prompt` (or `question`, or `input`)")
+
+
+def _answer(row: Row[_PairRow], name: str) -> str:
+    turns: Turns = getattr(row.value, name)
+    if isinstance(turns, str):
+        return turns
+    if not turns:
+        raise row.error(f"`{name}` has no messages")
+    return turns[-1].content

@@ -1,0 +1,114 @@
+"""What a remote provider supplies: an address and a codec, used over a transport."""
+
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol
+
+from msgspec import Struct
+
+from engine.models import ChatRequest, Completion
+
+MAX_REPLY = 32 * 2**20
+CONNECT_TIMEOUT = 5.0
+
+FaultKind = Literal[
+    "unreachable",  # no connection was made
+    "timeout",
+    "broken",  # sent, and no whole reply came back
+    "busy",  # the server says that it failed
+    "throttled",
+    "adapted",  # a parameter was refused, and the request can do without it
+    "rejected",  # this request will never be accepted
+    "unusable",  # answered, with something that cannot be taken
+    "fatal",  # no request will be accepted
+]
+
+
+class Fault(Exception):
+    """One attempt's failure."""
+
+    def __init__(
+        self,
+        kind: FaultKind,
+        message: str,
+        *,
+        wait: float | None = None,
+        instead: ChatRequest | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.wait = wait
+        self.instead = instead
+
+    @property
+    def may_be_billed(self) -> bool:
+        return self.kind in ("timeout", "broken", "unusable")
+
+    @classmethod
+    def too_large(cls) -> "Fault":
+        return cls("unusable", f"the reply is over the limit of {MAX_REPLY >> 20} MiB")
+
+
+class Reply(Struct, frozen=True):
+    status: int
+    header: Callable[[str], str | None]
+    body: bytes
+
+
+class Transport(Protocol):
+    async def post(
+        self, url: str, headers: Mapping[str, str], body: bytes, timeout: float
+    ) -> Reply:
+        """Raise `Fault` if no whole reply of at most `MAX_REPLY` bytes comes in time."""
+
+    async def aclose(self) -> None: ...
+
+
+class Codec(Protocol):
+    """One wire protocol, for one model."""
+
+    never_accepts: frozenset[str]
+    """Parameters to leave out from the start, if they are only preferences."""
+    wire_names: Mapping[str, Sequence[str]]
+    """For each parameter that can be left out, how an error would refer to it."""
+    quota_headers: Mapping[Literal["requests", "tokens"], tuple[str, str]]
+    """The headers that say what remains, and when it resets."""
+
+    def encode(self, request: ChatRequest) -> bytes: ...
+
+    def decode(self, body: bytes) -> Completion | None:
+        """`None` means that the body holds an error or nothing, whatever its status said."""
+
+    def respell(self, sent: bytes, complaint: str) -> bool:
+        """Learn another spelling from a refusal, and say whether the request is worth resending."""
+
+
+class BatchApi(Protocol):
+    """A provider's batch API. Every method raises `Fault`."""
+
+    max_requests: int
+    max_bytes: int
+
+    async def submit(self, lines: Sequence[tuple[str, bytes]], tag: str) -> str:
+        """Submit keys and request bodies, and return the batch's id."""
+
+    async def find(self, tag: str, since: float, size: int) -> str | None:
+        """The id of a batch whose submission may or may not have got through."""
+
+    async def has_ended(self, batch_id: str) -> bool: ...
+
+    def replies(self, batch_id: str) -> AsyncIterator[tuple[str, Reply]]: ...
+
+    async def aclose(self) -> None: ...
+
+
+class Api(Struct, frozen=True, kw_only=True):
+    url: str
+    headers: Mapping[str, str]
+    codec: Codec
+    secrets: Sequence[str] = ()
+    missing_key: str | None = None
+    """The variable that must be set before anything can be sent."""
+    listed_as: str | None = None
+    """The provider's name in the price library."""
+    client: Any = None
+    batches: "Callable[[Api], BatchApi] | None" = None

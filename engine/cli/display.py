@@ -1,0 +1,98 @@
+"""Progress and notices, on stderr."""
+
+import logging
+import sys
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from datetime import timedelta
+
+import anyio
+
+from engine.cli.terminal import plain, say
+from engine.progress import Progress
+from engine.tasks import task_group
+
+Titled = Sequence[tuple[str, Progress]]
+
+_REDRAW_EVERY = 0.25
+_LINE_EVERY = 5.0
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        say(record.getMessage())
+
+
+def show_notices() -> None:
+    log = logging.getLogger("engine")
+    log.handlers, log.propagate = [_Notices()], False
+    log.setLevel(logging.INFO)
+
+
+@asynccontextmanager
+async def show_progress(runs: Titled) -> AsyncIterator[None]:
+    is_live = sys.stderr.isatty()
+    with (_bars if is_live else _lines)(runs) as draw:
+        async with task_group() as group:
+            group.start_soon(_repeat, draw, _REDRAW_EVERY if is_live else _LINE_EVERY)
+            yield
+            group.cancel_scope.cancel()
+        draw()
+
+
+async def _repeat(draw: Callable[[], None], interval: float) -> None:
+    while True:
+        await anyio.sleep(interval)
+        draw()
+
+
+def status_line(progress: Progress) -> str:
+    done = f"{progress.done:,}" + (f"/{progress.planned:,}" if progress.planned else "")
+    left = progress.seconds_left
+    parts = [
+        f"{done} done",
+        f"{progress.rate:,.1f}/s",
+        f"{timedelta(seconds=round(left))} left" if left else "",
+        f"{progress.errors:,} errors",
+        f"{progress.tokens:,} tokens",
+    ]
+    return ", ".join(filter(None, parts))
+
+
+@contextmanager
+def _lines(runs: Titled) -> Iterator[Callable[[], None]]:
+    last: dict[int, str] = {}
+
+    def draw() -> None:
+        for number, (title, progress) in enumerate(runs):
+            if (line := status_line(progress)) != last.get(number):
+                say(f"{title}: {line}")
+                last[number] = line
+
+    yield draw
+
+
+@contextmanager
+def _bars(runs: Titled) -> Iterator[Callable[[], None]]:
+    from rich.console import Console
+    from rich.progress import BarColumn, TextColumn
+    from rich.progress import Progress as Bars
+
+    title, status = (TextColumn(f"{{task.fields[{n}]}}", markup=False) for n in ("title", "status"))
+    bars = Bars(
+        title,
+        BarColumn(20),
+        status,
+        console=Console(stderr=True),
+        auto_refresh=False,
+        redirect_stdout=False,
+    )
+    rows = [bars.add_task("", total=p.planned, title=plain(t)[:48], status="") for t, p in runs]
+
+    def draw() -> None:
+        for row, (_, progress) in zip(rows, runs, strict=True):
+            bars.update(row, completed=progress.done, status=status_line(progress))
+        bars.refresh()
+
+    with bars:
+        yield draw

@@ -1,0 +1,93 @@
+# PYTHON_ARGCOMPLETE_OK
+"""The entry point. A command is a module with a docstring, `configure` and `main`."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from engine import plugins
+from engine.cli.terminal import say
+from engine.errors import EngineError, InputError
+
+_DESCRIPTION = "Evaluate language models: API judges, local models and container tests."
+_EPILOG = """\
+Example: engine run rewardbench-gen --model openai/gpt-4.1 --dataset pairs.jsonl
+
+Exit status: 0 complete; 1 a gate did not pass; 2 bad arguments or input;
+3 incomplete, so repeat the command; 130 or 143 interrupted."""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **settings: Any) -> None:
+        layout = argparse.RawDescriptionHelpFormatter
+        super().__init__(formatter_class=layout, allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see `{self.prog} --help`)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return _dispatch(words)
+    except EngineError as error:
+        say(f"engine: {error}")
+        return 2 if isinstance(error, InputError) else 3
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `engine show RUN | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+
+
+def _dispatch(words: list[str]) -> int:
+    if "_ARGCOMPLETE" in os.environ:
+        import argcomplete
+
+        argcomplete.autocomplete(_parser(os.environ.get("COMP_LINE", "").split()[1:]))
+    parser = _parser(words)
+    arguments, unknown = parser.parse_known_args(words)
+    if arguments.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    if unknown:
+        raise _unknown_word(unknown[0], arguments.parser)
+    status: int = plugins.load("commands", arguments.command).main(arguments)
+    return status
+
+
+def _parser(words: list[str]) -> Parser:
+    """Only the command that was typed is imported in full."""
+    parser = Parser(prog="engine", description=_DESCRIPTION, epilog=_EPILOG)
+    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", parser_class=Parser)
+    names = plugins.names("commands")
+    typed = words[0] if words and words[0] in names else None
+    for name in [typed] if typed else sorted(names, key=lambda name: (name != "run", name)):
+        command = plugins.load("commands", name)
+        summary = command.__doc__.partition("\n")[0]
+        subparser = commands.add_parser(name, help=summary, description=command.__doc__)
+        subparser.set_defaults(parser=subparser)
+        if typed:
+            command.configure(subparser, words[1:])
+    return parser
+
+
+def _unknown_word(word: str, parser: argparse.ArgumentParser) -> InputError:
+    from difflib import get_close_matches
+
+    flag = word.partition("=")[0]
+    close = get_close_matches(flag, list(parser._option_string_actions), n=1)
+    advice = f"did you mean {close[0]}?" if close else f"see `{parser.prog} --help`"
+    return InputError(f"unexpected argument {flag}; {advice}")
+
+
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        from importlib.metadata import version
+
+        print(version("async-eval-engine"))
+        parser.exit()

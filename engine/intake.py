@@ -1,0 +1,102 @@
+"""A benchmark's items, limited, named and checked for duplicates."""
+
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator, Sized
+from contextlib import aclosing
+from typing import Any, cast
+
+import anyio.from_thread
+import msgspec
+from xxhash import xxh3_128_intdigest
+
+from engine import options
+from engine.benchmark import Benchmark
+from engine.data import Data
+from engine.errors import InputError
+from engine.records import Item, Result, Selected, digest
+from engine.storage.journal import Journal
+from engine.storage.log import Log
+
+_LINES_PER_HOP = 512
+_encode_lines = msgspec.json.Encoder().encode_lines
+
+
+def can_be_read_twice(benchmark: Benchmark) -> bool:
+    values = (getattr(benchmark, name) for name in options.fields(type(benchmark)))
+    return not any(
+        isinstance(value, Iterable | AsyncIterable) and not isinstance(value, Sized)
+        for value in values
+    )
+
+
+def read_items(benchmark: Benchmark, data: Data) -> AsyncGenerator[Item[Any], None]:
+    items = benchmark.items(data)
+    if benchmark.limit:
+        items = benchmark.limited(items, benchmark.limit)
+    return cast("AsyncGenerator[Item[Any], None]", items)
+
+
+def selected(item: Item[Any]) -> Selected:
+    fingerprint = digest((item.id, item.data, item.subset, item.group), item.origin)
+    return Selected(item.id, item.attempt, fingerprint, item.subset, item.group)
+
+
+def standing(item: Item[Any], head: Selected, journal: Journal) -> Result | None:
+    """The earlier result that makes it needless to evaluate the item."""
+    earlier = None if item.redo else journal.earlier_result(head)
+    return earlier if earlier and earlier.status != "error" else None
+
+
+class Roll:
+    """The items seen so far, by a number that is smaller to keep than their ids."""
+
+    def __init__(self) -> None:
+        self._seen: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self._seen)
+
+    def add(self, item: Item[Any]) -> None:
+        number = xxh3_128_intdigest(item.id.encode(errors="replace"), item.attempt)
+        if number in self._seen:
+            attempt = f" (attempt {item.attempt})" if item.attempt > 1 else ""
+            raise InputError(f"{item.origin}: duplicate `id` {item.id!r}{attempt}")
+        self._seen.add(number)
+
+
+async def plan(benchmark: Benchmark, data: Data, selection: Log | None) -> int:
+    """Read and check every item before anything is spent, and list them. Return their number."""
+    roll = Roll()
+    lines: list[Selected] = []
+    async with aclosing(read_items(benchmark, data)) as items:
+        async for item in items:
+            roll.add(item)
+            lines.append(selected(item))
+            if len(lines) == _LINES_PER_HOP:
+                _flush(lines, selection)
+    _flush(lines, selection)
+    if not roll:
+        reasons = "".join(f"; skipped {count}: {why}" for why, count in data.skipped.items())
+        raise InputError(f"there is nothing to evaluate{reasons or ': the data has no rows'}")
+    return len(roll)
+
+
+def _flush(lines: list[Selected], selection: Log | None) -> None:
+    if selection:
+        selection.write(_encode_lines(lines))
+    lines.clear()
+
+
+def items_in_thread(benchmark: Benchmark) -> Iterator[Item[Any]]:
+    """The items again, for a worker thread."""
+    if not can_be_read_twice(benchmark):
+        return
+    items = read_items(benchmark, Data())
+
+    async def next_few() -> list[Item[Any]]:
+        few: list[Item[Any]] = []
+        while len(few) < _LINES_PER_HOP and (item := await anext(items, None)):
+            few.append(item)
+        return few
+
+    while few := anyio.from_thread.run(next_few):
+        yield from few

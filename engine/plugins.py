@@ -1,0 +1,37 @@
+"""Benchmarks and adapters, found by name through entry points and imported when asked for."""
+
+from functools import cache
+from importlib.metadata import EntryPoints, entry_points
+from typing import Any
+
+from engine.errors import unknown
+
+_PREFIX = "async_eval_engine."
+
+
+@cache
+def _installed() -> EntryPoints:
+    # One scan of site-packages serves every group.
+    everything: Any = entry_points()
+    groups = (group for group in everything.groups if group.startswith(_PREFIX))
+    return EntryPoints(point for group in groups for point in everything.select(group=group))
+
+
+@cache
+def names(group: str) -> frozenset[str]:
+    return frozenset(_installed().select(group=_PREFIX + group).names)
+
+
+@cache
+def load(group: str, name: str) -> Any:
+    """Import one plug-in. This can take seconds, so call it off the event loop."""
+    if name not in names(group):
+        raise unknown(group.removesuffix("s").replace("_", " "), name, names(group))
+    return _installed().select(group=_PREFIX + group)[name].load()
+
+
+def name_of(group: str, plugin: type) -> str:
+    """The name under which a class is registered, or its own name if it is not."""
+    path = f"{plugin.__module__}:{plugin.__qualname__}"
+    points = _installed().select(group=_PREFIX + group, value=path)
+    return min(points.names, default=plugin.__name__)

@@ -1,0 +1,114 @@
+"""All that `Benchmark.evaluate` may touch. A call is replayed if it can be, and else recorded."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from engine.calls.senders import Sender
+from engine.errors import ItemError
+from engine.models import ChatRequest, Completion, Message, RewardModel
+from engine.records import FREE, Selected, digest
+from engine.sandbox import Sandbox
+from engine.scheduling.cpu import CpuPool
+from engine.storage.index import Index
+from engine.storage.journal import Call, Journal
+from engine.tasks import gather
+
+T = TypeVar("T")
+
+
+class OpenChat(Struct, frozen=True):
+    name: str
+    endpoint: str
+    sender: Sender
+
+
+class Outlets(Struct, kw_only=True):
+    """A run's open models and services, behind every item's ports."""
+
+    journal: Journal
+    reusable: Index[Call] | None = None
+    chat: Sequence[OpenChat] = ()
+    reward_name: str = ""
+    reward: RewardModel | None = None
+    sandbox: Sandbox | None = None
+    cpu: CpuPool | None = None
+
+
+class Ports:
+    """One item's way out. A port that the benchmark's `needs` did not name is not there."""
+
+    __slots__ = ("_asked", "_item", "_outlets", "usage")
+
+    def __init__(self, outlets: Outlets, item: Selected) -> None:
+        self._outlets = outlets
+        self._item = item
+        self._asked: dict[str, int] = {}
+        self.usage = FREE
+
+    async def complete(self, request: ChatRequest, member: int = 0) -> Completion:
+        """Ask one of the chat models. Asking the same again is a new, independent call."""
+        chat, item, journal = self._outlets.chat[member], self._item, self._outlets.journal
+        key = self._key(chat.name, request)
+
+        def record(reply: Completion) -> None:
+            journal.add_call(Call(key, chat.name, chat.endpoint, item.id, item.attempt, reply))
+
+        if (earlier := journal.earlier_call(key)) and earlier.reply:
+            completion = earlier.reply
+        elif reused := self._reusable(key, chat.endpoint):
+            record(completion := reused)
+        else:
+            completion = await chat.sender.send(key, request, record)
+        if completion.dropped:
+            journal.note_dropped(chat.name, completion.dropped)
+        self.usage = completion.usage if self.usage is FREE else self.usage + completion.usage
+        return completion
+
+    async def score(self, conversations: Sequence[Sequence[Message]]) -> list[float]:
+        """The reward model's score for each of this item's candidates."""
+        outlets, item = self._outlets, self._item
+        key = self._key(outlets.reward_name, conversations)
+        if (earlier := outlets.journal.earlier_call(key)) and earlier.scores is not None:
+            return earlier.scores
+        scores = [float(score) for score in await _score(_there(outlets.reward), conversations)]
+        if not all(map(math.isfinite, scores)):
+            raise ItemError(f"{outlets.reward_name} gave a score that is not a number: {scores}")
+        call = Call(key, outlets.reward_name, "local", item.id, item.attempt, scores=scores)
+        outlets.journal.add_call(call)
+        return scores
+
+    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run a pure, CPU-bound function without holding up the event loop."""
+        return await _there(self._outlets.cpu).compute(function, *arguments)
+
+    @property
+    def sandbox(self) -> Sandbox:
+        return _there(self._outlets.sandbox)
+
+    def _key(self, model: str, request: object) -> str:
+        key = digest((model, request, self._item.id, self._item.attempt))
+        ordinal = self._asked[key] = self._asked.get(key, -1) + 1
+        return f"{key}-{ordinal}"
+
+    def _reusable(self, key: str, endpoint: str) -> Completion | None:
+        call = self._outlets.reusable.get(key) if self._outlets.reusable else None
+        if call and call.reply and call.endpoint == endpoint:
+            return replace(call.reply, usage=replace(call.reply.usage, cost=0.0))
+        return None
+
+
+async def _score(model: RewardModel, conversations: Sequence[Sequence[Message]]) -> Sequence[float]:
+    if together := getattr(model, "score_together", None):
+        scores: Sequence[float] = await together(conversations)
+        return scores
+    return await gather([model.score(messages) for messages in conversations])
+
+
+def _there(port: T | None) -> T:
+    if port is None:
+        raise LookupError("the benchmark uses a port that its `needs` does not name")
+    return port

@@ -1,0 +1,155 @@
+"""The records that pass between a benchmark, the scheduler and the run's folder."""
+
+from collections.abc import Mapping
+from typing import Any, Generic, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct, field
+from xxhash import xxh3_128_hexdigest
+
+from engine.errors import InputError
+
+T = TypeVar("T")
+
+Status = Literal["scored", "unreadable", "truncated", "error", "not_run"]
+
+_canonical = msgspec.json.Encoder(order="deterministic").encode
+
+
+def digest(value: object, origin: str = "the input") -> str:
+    """A name for a JSON-like value that is the same in every process and release."""
+    try:
+        return xxh3_128_hexdigest(_canonical(value))
+    except UnicodeError:
+        raise InputError(f"{origin}: holds half of a character (a lone surrogate)") from None
+
+
+class Usage(Struct, frozen=True, gc=False):
+    """Cached and reasoning tokens are parts of the two totals. `cost` is in dollars, or unknown."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: float | None = None
+
+    def __add__(self, other: "Usage") -> "Usage":
+        return Usage(
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            self.cached_tokens + other.cached_tokens,
+            self.reasoning_tokens + other.reasoning_tokens,
+            None if self.cost is None or other.cost is None else self.cost + other.cost,
+        )
+
+
+FREE = Usage(cost=0.0)
+
+
+class Item(Struct, Generic[T], frozen=True):
+    """One unit of work. When `data` changes between tries, the item is evaluated again."""
+
+    id: str
+    data: T
+    attempt: int = 1
+    subset: str | None = None
+    group: str | None = None
+    origin: str = ""
+    """Where the item was read, for messages."""
+    redo: bool = False
+    """Evaluate it even if the folder has its result."""
+
+
+class Artefacts(Struct, frozen=True):
+    """Files that replace one directory. Both kinds of path are relative to the run's folder."""
+
+    directory: str
+    files: Mapping[str, bytes]
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    """What a benchmark makes of one item."""
+
+    score: float | None = 0.0
+    status: Status = "scored"
+    reference_score: float | None = None
+    detail: Any = field(default_factory=dict)
+    error: str | None = None
+    artefacts: Artefacts | None = None
+
+
+class Selected(Struct, frozen=True, gc=False):
+    """A line of `items.jsonl`: an item that the latest try set out to evaluate."""
+
+    id: str
+    attempt: int
+    input: str
+    subset: str | None
+    group: str | None
+
+
+class Result(Selected, frozen=True, gc=True):
+    """A line of `results.jsonl`."""
+
+    status: Status
+    score: float | None
+    reference_score: float | None
+    usage: Usage
+    detail: dict[str, Any]
+    error: str | None = None
+    finished_at: float | None = None
+
+    @classmethod
+    def not_run(cls, item: Selected) -> "Result":
+        head = (item.id, item.attempt, item.input, item.subset, item.group)
+        return cls(*head, "not_run", 0.0, None, FREE, {})
+
+
+class Estimate(Struct, frozen=True):
+    """A figure with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Counts(Struct):
+    scored: int = 0
+    unreadable: int = 0
+    truncated: int = 0
+    error: int = 0
+    not_run: int = 0
+    planned: int = 0
+
+    def add(self, status: Status) -> None:
+        setattr(self, status, getattr(self, status) + 1)
+        self.planned += 1
+
+
+class Scores(Struct, frozen=True, kw_only=True):
+    """What a benchmark makes of all its results. The first metric is its headline."""
+
+    metrics: dict[str, Estimate] = {}
+    subsets: dict[str, Estimate] = {}
+    reference_metrics: dict[str, Estimate] = {}
+    reference_subsets: dict[str, Estimate] = {}
+    audit: dict[str, Estimate] = {}
+    """How a judge behaved, apart from whether it was right."""
+    notes: list[str] = []
+    detail: dict[str, Any] = {}
+
+
+class Summary(Scores, frozen=True, kw_only=True):
+    """The content of `summary.json`."""
+
+    benchmark: str
+    counts: Counts
+    usage: Usage
+    skipped: dict[str, int] = {}
+    """Rows that never became items, by reason."""
+    errors: dict[str, int] = {}
+    """The commonest messages among the items whose status is `error`."""
+
+    @property
+    def complete(self) -> bool:
+        return not (self.counts.error or self.counts.not_run)

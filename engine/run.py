@@ -1,0 +1,205 @@
+"""One try of one run: check, evaluate what is not done yet, summarise."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, aclosing, asynccontextmanager, closing
+from pathlib import Path
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from engine import intake, options, plugins
+from engine.benchmark import Benchmark
+from engine.calls.budget import Budget
+from engine.control import Control
+from engine.data import Data
+from engine.errors import EngineError, InputError, RunStopped
+from engine.evaluator import Evaluator
+from engine.progress import Progress
+from engine.records import Item, Result, Selected, Summary
+from engine.shared import Shared
+from engine.storage.folder import Folder
+from engine.storage.journal import Journal, PassingJournal
+from engine.storage.log import Log
+from engine.storage.manifest import Manifest, versions
+from engine.summary import conclude
+from engine.tasks import task_group
+from engine.wiring import Wiring
+
+Emit = Callable[[Result], Awaitable[None]]
+Pending = AsyncGenerator[tuple[Item[Any], Selected], None]
+
+_SYNC_EVERY = 1.0
+
+
+class Run:
+    """Call `prepare`, then `execute`, and `close` in any case.
+
+    With `emit`, each result is handed to it, and without a folder nothing at all is kept.
+    """
+
+    def __init__(
+        self, benchmark: Benchmark, shared: Shared, out: Path | None, emit: Emit | None = None
+    ) -> None:
+        if not isinstance(benchmark, Benchmark):
+            raise InputError(f"expected a benchmark with its options, not {benchmark!r}")
+        self.benchmark = benchmark
+        self.out = out
+        self.control = Control()
+        self.progress = Progress()
+        self._shared = shared
+        self._emit = emit
+        self._resources = ExitStack()
+        self._data = Data()
+
+    async def prepare(self, sweep_budget: Budget | None = None) -> None:
+        """Find every fault that can be found without spending, and open the folder."""
+        await anyio.to_thread.run_sync(self._resolve)
+        cap = self._wiring.options.max_cost
+        budgets = [budget for budget in (Budget(cap) if cap else None, sweep_budget) if budget]
+        self._wiring.join(budgets)
+        keeps_results = self.out or not self._emit
+        selection = (
+            self._resources.enter_context(closing(Log.nameless())) if keeps_results else None
+        )
+        if intake.can_be_read_twice(self.benchmark):
+            self.progress.planned = await intake.plan(self.benchmark, self._data, selection)
+        await anyio.to_thread.run_sync(self._open_journal, selection)
+        if budgets and isinstance(self._journal, Folder):
+            prices = {member.name: member.price for member in self._wiring.members}
+            spent = await anyio.to_thread.run_sync(self._journal.spent, prices)
+            for budget in budgets:
+                budget.spent += spent
+
+    async def execute(self) -> Summary | None:
+        """Raise whatever stopped the run early, once all that was finished is saved."""
+        self.progress.start()
+        async with task_group() as group:
+            group.start_soon(self._cancel_when_stopped, group)
+            group.start_soon(self._sync_regularly)
+            try:
+                await self._evaluate_pending()
+            except EngineError as error:
+                self.control.stop(error)
+            group.cancel_scope.cancel()
+        summary = None
+        try:
+            summary = await anyio.to_thread.run_sync(self._conclude)
+        except RunStopped as error:
+            self.control.stop(error)
+        if isinstance(self.control.cause, RunStopped):
+            self.control.cause.summary = summary
+        if self.control.cause:
+            raise self.control.cause
+        return summary
+
+    def close(self) -> None:
+        self.progress.end()
+        self._resources.close()
+
+    def _resolve(self) -> None:
+        self.benchmark = benchmark = options.checked(self.benchmark)
+        self._wiring = Wiring(benchmark, self._shared, self._resources)
+        self._manifest = Manifest(
+            benchmark=plugins.name_of("benchmarks", type(benchmark)),
+            options=options.recorded(benchmark),
+            identity=benchmark.identity(),
+            models=[member.name for member in self._wiring.members],
+            endpoints={member.name: [member.endpoint] for member in self._wiring.members},
+        )
+
+    def _open_journal(self, selection: Log | None) -> None:
+        self._note_data()
+        if selection is None:
+            journal = Journal()
+        elif self.out is None:
+            journal = PassingJournal(selection, Log.nameless())
+            self._manifest.dropped = journal.dropped
+        else:
+            self._manifest.versions = versions()
+            journal = Folder(self.out, self._manifest, selection)
+        self._journal = self._resources.enter_context(closing(journal))
+
+    def _note_data(self) -> None:
+        self._manifest.revisions = self._data.revisions
+        self._manifest.skipped = dict(self._data.skipped)
+
+    async def _evaluate_pending(self) -> None:
+        if isinstance(self._journal, Folder):
+            await self._wiring.pick_up_batches(self._journal)
+        async with aclosing(self._pending()) as pending:
+            # A finished run loads no model and needs no daemon.
+            if (entry := await anext(pending, None)) is None:
+                return
+            async with self._open_evaluator() as evaluator, task_group() as group:
+                window = self.control.window
+                while entry and not self.control.cause:
+                    window.enter()
+                    group.start_soon(self._settle, evaluator, *entry)
+                    await window.wait_for_room()
+                    entry = await self._next(pending)
+
+    async def _next(self, pending: Pending) -> tuple[Item[Any], Selected] | None:
+        try:
+            return await anext(pending, None)
+        except Exception as error:  # noqa: BLE001 - raised once the calls in flight are saved
+            self.control.stop(error)
+            return None
+
+    @asynccontextmanager
+    async def _open_evaluator(self) -> AsyncIterator[Evaluator]:
+        async with self._wiring.open(self._journal, self.control, self.progress.planned) as outlets:
+            yield Evaluator(self.benchmark, outlets)
+
+    async def _pending(self) -> Pending:
+        """The items that have no standing result. The others are passed on as they go by."""
+        is_planned = self.progress.planned is not None
+        roll = (
+            intake.Roll() if not is_planned and isinstance(self._journal, PassingJournal) else None
+        )
+        async with aclosing(
+            intake.read_items(self.benchmark, Data() if is_planned else self._data)
+        ) as items:
+            async for item in items:
+                head = intake.selected(item)
+                if roll is not None:
+                    roll.add(item)
+                    self._journal.select(head)
+                if (earlier := intake.standing(item, head, self._journal)) is None:
+                    yield item, head
+                    continue
+                self.progress.add_earlier(earlier)
+                if self._emit:
+                    await self._emit(earlier)
+
+    async def _settle(self, evaluator: Evaluator, item: Item[Any], head: Selected) -> None:
+        try:
+            result, artefacts = await evaluator.evaluate(item, head)
+            if artefacts:
+                await anyio.to_thread.run_sync(self._journal.add_artefacts, artefacts)
+            self._journal.add_result(result)
+            self.progress.add(result)
+            if self._emit:
+                await self._emit(result)
+        except EngineError as error:
+            self.control.stop(error)
+        finally:
+            self.control.window.leave()
+
+    async def _cancel_when_stopped(self, group: TaskGroup) -> None:
+        await self.control.wait_until_stopped()
+        group.cancel_scope.cancel()
+
+    async def _sync_regularly(self) -> None:
+        try:
+            while isinstance(self._journal, Folder):
+                await anyio.sleep(_SYNC_EVERY)
+                await anyio.to_thread.run_sync(self._journal.sync)
+        except RunStopped as error:
+            self.control.stop(error)
+
+    def _conclude(self) -> Summary | None:
+        if not isinstance(self._journal, PassingJournal):
+            return None
+        self._note_data()
+        return conclude(self.benchmark, self._manifest, self._journal)

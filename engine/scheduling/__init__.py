@@ -1,0 +1,1 @@
+"""The limits that runs share: slots, rates, GPUs and cores."""

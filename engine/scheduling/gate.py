@@ -1,0 +1,102 @@
+"""Admission to one model at one address."""
+
+import math
+from collections.abc import Sequence
+
+import anyio
+
+from engine.scheduling.pace import AdaptivePace, Allowance, Rate
+from engine.scheduling.slots import Share
+
+# A reply can bring the next turn forward, so the first in line looks again this often.
+_LONGEST_NAP = 0.1
+
+
+class Limits:
+    """The limits that a user set for an endpoint, whichever model or run is calling it."""
+
+    def __init__(self, n_concurrent: int | None, rpm: float | None, tpm: float | None) -> None:
+        self.in_flight = anyio.Semaphore(n_concurrent, fast_acquire=True) if n_concurrent else None
+        self.requests = Rate(rpm / 60) if rpm else None
+        self.tokens = Rate(tpm / 60) if tpm else None
+
+
+class Lane:
+    """What all runs have learnt about one model's quota."""
+
+    def __init__(self) -> None:
+        self.pace = AdaptivePace()
+        self.requests = Allowance()
+        self.tokens = Allowance()
+        self.line = anyio.Lock(fast_acquire=True)
+
+
+class Gate:
+    """One run's way in. A request that waits for a rate waits here, holding no slot."""
+
+    def __init__(self, lane: Lane, limits: Sequence[Limits], share: Share) -> None:
+        self.lane = lane
+        self.share = share
+        self._caps = [each.in_flight for each in limits if each.in_flight]
+        self._request_rates = [each.requests for each in limits if each.requests]
+        self._token_rates = [each.tokens for each in limits if each.tokens]
+        self._rates = self._request_rates + self._token_rates
+
+    async def enter(self, tokens: int) -> float:
+        """Wait for a turn and a slot, and return the time. Call `leave` afterwards."""
+        if not self.lane.line.locked() and (now := await self._try(tokens)):
+            return now
+        async with self.lane.line:
+            while not (now := await self._try(tokens)):
+                wait = self._ready_at(tokens) - anyio.current_time()
+                await anyio.sleep(min(max(wait, 0.001), _LONGEST_NAP))
+        return now
+
+    def leave(self) -> None:
+        self.share.release()
+        for cap in self._caps:
+            cap.release()
+
+    def refund(self, tokens: int) -> None:
+        """Correct the estimate that a request entered with. A negative refund is a charge."""
+        for rate in self._token_rates:
+            rate.give_back(tokens)
+
+    async def _try(self, tokens: int) -> float | None:
+        if self._ready_at(tokens) > anyio.current_time():
+            return None
+        await self._occupy()
+        now = anyio.current_time()
+        if self._ready_at(tokens) > now:  # the turn went while this request waited for a slot
+            self.leave()
+            return None
+        self._take(tokens, now)
+        return now
+
+    async def _occupy(self) -> None:
+        held = []
+        try:
+            for cap in self._caps:
+                await cap.acquire()
+                held.append(cap)
+            await self.share.acquire()
+        except BaseException:
+            for cap in held:
+                cap.release()
+            raise
+
+    def _ready_at(self, tokens: int) -> float:
+        lane = self.lane
+        by_rates = max(rate.ready_at for rate in self._rates) if self._rates else -math.inf
+        return max(
+            by_rates, lane.pace.ready_at, lane.requests.ready_at(1), lane.tokens.ready_at(tokens)
+        )
+
+    def _take(self, tokens: int, now: float) -> None:
+        self.lane.pace.take(now)
+        self.lane.requests.taken += 1
+        self.lane.tokens.taken += tokens
+        for rate in self._request_rates:
+            rate.take(1, now)
+        for rate in self._token_rates:
+            rate.take(tokens, now)

@@ -1,0 +1,64 @@
+"""What the runs of one engine share."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import anyio
+from anyio.to_thread import run_sync
+
+from engine import plugins
+from engine.calls.wire import Api, Transport
+from engine.models import Provider
+from engine.scheduling.gate import Lane, Limits
+from engine.scheduling.gpus import GpuPool
+from engine.scheduling.slots import Slots
+
+
+class Shared:
+    def __init__(
+        self,
+        requests: Slots,
+        containers: Slots,
+        gpus: GpuPool,
+        providers: Mapping[str, Provider],
+        http_client: Any,
+    ) -> None:
+        self.requests = requests
+        self.containers = containers
+        self.gpus = gpus
+        self.providers = providers
+        self.lanes: defaultdict[tuple[str, str], Lane] = defaultdict(Lane)
+        self._limits: dict[tuple[object, ...], Limits] = {}
+        self._http_client = http_client
+        self._transport: Transport | None = None
+        self._opening = anyio.Lock()
+
+    def limits(
+        self, scope: str, n_concurrent: int | None, rpm: float | None, tpm: float | None
+    ) -> Limits:
+        """Runs that name the same limits for the same scope count against them together."""
+        key = (scope, n_concurrent, rpm, tpm)
+        return self._limits.setdefault(key, Limits(n_concurrent, rpm, tpm))
+
+    async def transport(self, api: Api) -> Transport:
+        if api.client is not None:
+            return await _open_transport("sdk", api.client)
+        async with self._opening:
+            if self._transport is None and self._http_client is not None:
+                self._transport = await _open_transport("httpx", self._http_client)
+            elif self._transport is None:
+                self._transport = await _open_transport("pyreqwest")
+            return self._transport
+
+    async def aclose(self) -> None:
+        transport, self._transport = self._transport, None
+        if transport:
+            with anyio.move_on_after(5, shield=True):
+                await transport.aclose()
+
+
+async def _open_transport(name: str, *arguments: Any) -> Transport:
+    # Importing a client and reading the system's certificates both take a while.
+    kind: Callable[..., Transport] = await run_sync(plugins.load, "transports", name)
+    return await run_sync(kind, *arguments)

@@ -1,0 +1,65 @@
+"""`run.json`: what a run is, and whether a new try is the same run."""
+
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from engine.errors import InputError
+
+FORMAT = 1
+
+
+class Manifest(Struct, kw_only=True):
+    format: int = FORMAT
+    benchmark: str
+    options: dict[str, Any]
+    identity: dict[str, Any]
+    models: list[str] = []
+    """The chat models, in order, each as `provider/name`."""
+    endpoints: dict[str, list[str]] = {}
+    """Every address that each model has been reached at."""
+    dropped: dict[str, list[str]] = {}
+    """The preferred parameters that each model was asked without."""
+    revisions: dict[str, str] = {}
+    skipped: dict[str, int] = {}
+    versions: dict[str, str] = {}
+
+    def carry_on_from(self, earlier: "Manifest", folder: Path) -> None:
+        """Take over an earlier try's history, or refuse because this is another run."""
+        before = {"benchmark": earlier.benchmark, **earlier.identity}
+        now = {"benchmark": self.benchmark, **self.identity}
+        # Only names that both know: a later release may add an option.
+        for name in now:
+            if name in before and before[name] != now[name]:
+                raise InputError(
+                    f"{folder} holds a run whose `{name}` is {before[name]!r}, not {now[name]!r}; "
+                    "use another --out, or the same options"
+                )
+        self.dropped = earlier.dropped
+        for model, addresses in earlier.endpoints.items():
+            self.endpoints[model] = list(dict.fromkeys(addresses + self.endpoints.get(model, [])))
+
+
+class _Format(Struct):
+    format: int
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / "run.json"
+    try:
+        content = path.read_bytes()
+        if (found := msgspec.json.decode(content, type=_Format).format) > FORMAT:
+            raise InputError(f"{folder} has format {found}; upgrade the engine to open it")
+        return msgspec.json.decode(content, type=Manifest)
+    except OSError as error:
+        raise InputError(f"{folder} is not a run's folder: run.json: {error.strerror}") from error
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path} was not written by the engine: {error}") from error
+
+
+def versions() -> dict[str, str]:
+    return {"async-eval-engine": version("async-eval-engine"), "python": platform.python_version()}

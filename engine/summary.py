@@ -1,0 +1,86 @@
+"""A summary, as a pure function of a run's manifest and results."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from functools import partial
+
+from msgspec.structs import asdict
+
+from engine.benchmark import Benchmark, Finished
+from engine.intake import items_in_thread
+from engine.records import FREE, Counts, Result, Summary
+from engine.storage.folder import Folder
+from engine.storage.journal import PassingJournal, Results
+from engine.storage.log import cannot_write, replace_json
+from engine.storage.manifest import Manifest
+
+_KINDS_OF_ERROR_COUNTED = 1000
+_KINDS_OF_ERROR_SHOWN = 3
+
+
+class _Tallied:
+    """Results that count themselves on the benchmark's first whole pass, which saves a pass."""
+
+    def __init__(self, results: Iterable[Result]) -> None:
+        self._results = results
+        self.counts: Counts | None = None
+        self.usage = FREE
+        self.errors: Counter[str] = Counter()
+
+    def __iter__(self) -> Iterator[Result]:
+        return iter(self._results) if self.counts else self._count()
+
+    def _count(self) -> Iterator[Result]:
+        counts, usage, errors = Counts(), FREE, Counter[str]()
+        for result in self._results:
+            counts.add(result.status)
+            usage += result.usage
+            if result.error and (result.error in errors or len(errors) < _KINDS_OF_ERROR_COUNTED):
+                errors[result.error] += 1
+            yield result
+        self.counts, self.usage, self.errors = counts, usage, errors
+
+
+def conclude(benchmark: Benchmark, manifest: Manifest, journal: PassingJournal) -> Summary:
+    """End a try: summarise, save, and let the benchmark write its own files. In a worker thread."""
+    journal.sync()
+    folder = journal.path if isinstance(journal, Folder) else None
+    with closing(Results(journal.selection, journal.results)) as results:
+        summary = summarize(benchmark, manifest, results)
+        if folder:
+            replace_json(folder / "run.json", manifest)
+            replace_json(folder / "summary.json", summary)
+        try:
+            benchmark.finish(
+                Finished(folder, summary, results, partial(items_in_thread, benchmark))
+            )
+        except OSError as error:
+            raise cannot_write(error.filename or folder, error) from error
+    return summary
+
+
+def summarize(benchmark: Benchmark, manifest: Manifest, results: Iterable[Result]) -> Summary:
+    tallied = _Tallied(results)
+    scores = asdict(benchmark.summarize(tallied))
+    if not tallied.counts:
+        for _ in tallied:
+            pass
+    assert tallied.counts
+    scores["notes"] = [*scores["notes"], *_notes(manifest)]
+    return Summary(
+        benchmark=manifest.benchmark,
+        counts=tallied.counts,
+        usage=tallied.usage,
+        skipped=manifest.skipped,
+        errors=dict(tallied.errors.most_common(_KINDS_OF_ERROR_SHOWN)),
+        **scores,
+    )
+
+
+def _notes(manifest: Manifest) -> Iterator[str]:
+    for model, parameters in manifest.dropped.items():
+        yield f"{model} was asked without the default {' and '.join(parameters)}, which it refuses."
+    for model, addresses in manifest.endpoints.items():
+        if len(addresses) > 1:
+            yield f"{model} has had several addresses in this folder: {', '.join(addresses)}."

@@ -1,0 +1,187 @@
+"""`engine.toml`: runs, their matrices, providers and limits."""
+
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Struct
+
+from engine import options, plugins
+from engine.benchmark import Benchmark
+from engine.data import read_text
+from engine.errors import InputError, unknown
+from engine.models import Provider
+from engine.options import Count, Option, Positive
+from engine.records import digest
+
+_MOST_RUNS = 1000
+
+
+class Settings(Struct, kw_only=True, frozen=True):
+    """The engine's own limits: the top-level keys of `engine.toml`, and flags of every run."""
+
+    n_concurrent: Annotated[Count, Option("API requests in flight.")] = 64
+    n_containers: Annotated[Count, Option("Containers at once.")] = 4
+    gpu_ids: Annotated[
+        str | list[int | str] | None, Option("The GPUs to use, as 0,1 (default: all visible).")
+    ] = None
+    holders_per_gpu: Annotated[Count, Option("Tasks that may share one GPU.")] = 1
+
+    def engine_arguments(self) -> dict[str, Any]:
+        listed = [self.gpu_ids] if isinstance(self.gpu_ids, str) else self.gpu_ids
+        gpu_ids = None if listed is None else " ".join(map(str, listed)).replace(",", " ").split()
+        return {**msgspec.structs.asdict(self), "gpu_ids": gpu_ids}
+
+
+class SweepSettings(Settings, kw_only=True, frozen=True):
+    max_cost: Annotated[Positive | None, Option("Dollars that all the runs may spend.")] = None
+
+
+class _ProviderKeys(Struct, kw_only=True):
+    api: Annotated[str, msgspec.Meta(pattern="^(openai|anthropic)$")] = "openai"
+    base_url: str | None = None
+    api_key_env: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z_]\w*$")] | None = None
+    n_concurrent: Count | None = None
+    rpm: Positive | None = None
+    tpm: Positive | None = None
+
+
+class Planned(Struct, frozen=True):
+    title: str
+    benchmark: Benchmark
+    out: Path
+
+
+class Sweep(Struct, frozen=True):
+    runs: list[Planned]
+    settings: SweepSettings
+    providers: dict[str, Provider] = {}
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A TOML file's tables. Other formats come from plug-ins, by suffix, in the same shape."""
+    suffix = path.suffix.lower().lstrip(".")
+    if suffix in plugins.names("configs"):
+        tables: dict[str, Any] = plugins.load("configs", suffix)(path)
+        return tables
+    try:
+        return tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        hint = (
+            "; write a path with \\ in 'single quotes'"
+            if re.search("scape|hex", str(error))
+            else ""
+        )
+        raise InputError(f"{path}: not valid TOML: {error}{hint}") from None
+
+
+def plan_sweep(tables: Mapping[str, Any], overrides: Mapping[str, Any], root: Path) -> Sweep:
+    """`overrides` come from flags. Each is a setting, or an option for the runs that have it."""
+    known = options.spellings(SweepSettings)
+    for key in tables:
+        if key.replace("-", "_") not in (*known, "run", "providers"):
+            raise unknown("key", key, (*known, "run", "providers"))
+    written = {
+        key: value
+        for key, value in {**tables, **overrides}.items()
+        if key.replace("-", "_") in known
+    }
+    for_runs = {key: value for key, value in overrides.items() if key not in known}
+    runs: list[Planned] = []
+    for number, table in enumerate(_tables(tables.get("run")), 1):
+        try:
+            runs += _cells(table, for_runs, root)
+        except InputError as error:
+            raise InputError(f"[[run]] number {number}: {error}") from None
+    _check_folders(runs)
+    return Sweep(runs, options.build(SweepSettings, written), read_providers(tables))
+
+
+def read_providers(tables: Mapping[str, Any]) -> dict[str, Provider]:
+    providers = {}
+    if not isinstance(written := tables.get("providers", {}), dict):
+        raise InputError("each provider is a table, written [providers.NAME]")
+    for name, table in written.items():
+        try:
+            if not isinstance(table, dict) or "/" in name:
+                raise InputError("must be a table, with no slash in its name")
+            keys = options.build(_ProviderKeys, table, quote_values=False)
+        except InputError as error:
+            raise InputError(f"[providers.{name}]: {error}") from None
+        providers[name] = Provider(**msgspec.structs.asdict(keys))
+    return providers
+
+
+def plan_run(name: str, benchmark: Benchmark, out: Path | None, root: Path) -> Planned:
+    recorded = options.recorded(benchmark, "identity", "input")
+    models = recorded.get("model") or []
+    title = " ".join([name, *([models] if isinstance(models, str) else models)])
+    # Only what differs from the defaults, so that a later release's new option renames nothing.
+    declared = options.fields(type(benchmark))
+    chosen = {
+        key: value
+        for key, value in recorded.items()
+        if getattr(benchmark, key) != declared[key].default
+    }
+    return Planned(
+        title, benchmark, out or benchmark.default_folder() or root / _slug(title, chosen)
+    )
+
+
+def _tables(runs: object) -> list[dict[str, Any]]:
+    if not (isinstance(runs, list) and runs and all(isinstance(run, dict) for run in runs)):
+        raise InputError("there must be at least one run, each under a line [[run]]")
+    return runs
+
+
+def _cells(table: Mapping[str, Any], overrides: Mapping[str, Any], root: Path) -> Iterator[Planned]:
+    written = dict(table)
+    name, out, matrix = (
+        written.pop("benchmark", None),
+        written.pop("out", None),
+        written.pop("matrix", {}),
+    )
+    if not isinstance(name, str) or not isinstance(out, str | None):
+        raise InputError("needs `benchmark`, a name; and `out`, if it is given, is a path")
+    kind = plugins.load("benchmarks", name)
+    applicable = {key: value for key, value in overrides.items() if key in options.fields(kind)}
+    folder = Path(out).expanduser() if out else None
+    for cell in _combinations(matrix):
+        benchmark = options.build(kind, {**written, **cell, **applicable}, also=("out", "matrix"))
+        planned = plan_run(name, benchmark, folder, root)
+        if cell:
+            shown = {
+                key: options.recorded(benchmark)[options.spellings(kind)[key.replace("-", "_")]]
+                for key in cell
+            }
+            varied = " ".join(f"{key}={value}" for key, value in shown.items() if key != "model")
+            title = f"{planned.title} {varied}".strip()
+            cell_folder = folder / _slug(title.removeprefix(name), cell) if folder else planned.out
+            planned = Planned(title, benchmark, cell_folder)
+        yield planned
+
+
+def _combinations(matrix: object) -> Iterator[dict[str, Any]]:
+    if not isinstance(matrix, dict) or not all(isinstance(v, list) and v for v in matrix.values()):
+        raise InputError("each key of [run.matrix] takes a list of values")
+    for count, values in enumerate(product(*matrix.values())):
+        if count == _MOST_RUNS:
+            raise InputError(f"the matrix has more than {_MOST_RUNS} cells")
+        yield dict(zip(matrix, values, strict=True))
+
+
+def _slug(title: str, identity: object) -> str:
+    """A folder's name: readable, safe whatever the title holds, and distinct."""
+    words = re.sub(r"[^A-Za-z0-9.=_]+", "-", title)[:80].strip("-.")
+    return f"{words}-{digest(identity)[:8]}"
+
+
+def _check_folders(runs: list[Planned]) -> None:
+    seen: dict[Path, Planned] = {}
+    for run in runs:
+        if (other := seen.setdefault(run.out.resolve(), run)) is not run:
+            raise InputError(f"`{other.title}` and `{run.title}` would share {run.out}; set `out`")
