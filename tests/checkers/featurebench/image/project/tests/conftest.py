@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture
+def bill():
+    return 1000
