@@ -1,6 +1,7 @@
 """Preference pairs: the version 1 sets, or the user's own."""
 
 from collections.abc import AsyncIterator
+from typing import TypeVar
 
 from msgspec import Struct, field
 
@@ -24,6 +25,9 @@ class Contest(Struct, frozen=True):
 
     def conversations(self) -> list[list[Message]]:
         return [[*self.prompt, Message("assistant", answer)] for answer in self.answers]
+
+
+C = TypeVar("C", bound=Contest)
 
 
 class _PairRow(Struct):
@@ -53,7 +57,14 @@ async def read_pairs(
         yield contest_item(contest, subset, row.name(pair.id), row.origin)
 
 
-def contest_item(contest: Contest, subset: str, name: str, origin: str) -> Item[Contest]:
+async def first(items: AsyncIterator[Item[C]], count: int) -> AsyncIterator[Item[C]]:
+    async for item in items:
+        yield item
+        if not (count := count - 1):
+            return
+
+
+def contest_item(contest: C, subset: str, name: str, origin: str) -> Item[C]:
     """Ids recur across subsets, and contests that share a prompt are not independent."""
     group = digest(contest.prompt, origin)[:16]
     return Item(f"{subset}/{name}", contest, subset=subset, group=group, origin=origin)

@@ -1,0 +1,1 @@
+"""Services that finished results can be sent to. Every function here blocks."""
