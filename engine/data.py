@@ -31,7 +31,7 @@ MAX_LINE = 32 * 2**20
 _COMPRESSED = {".gz", ".bz2", ".xz", ".zst"}
 _FORMATS = {"jsonl": "json", "ndjson": "json", "tsv": "csv", "pq": "parquet"}
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-_ROWS_PER_HOP = 256
+_ROWS_PER_HOP = 1024
 _TEXT_PER_HOP = 4 * 2**20
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, aclosing, asynccontextmanager, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,8 @@ from engine.tasks import task_group
 from engine.wiring import Wiring
 
 Emit = Callable[[Result], Awaitable[None]]
-Pending = AsyncGenerator[tuple[Item[Any], Selected], None]
+Entry = tuple[Item[Any], Selected]
+Pending = AsyncGenerator[Entry, None]
 
 _SYNC_EVERY = 1.0
 
@@ -129,22 +131,20 @@ class Run:
             await self._wiring.pick_up_batches(self._journal)
         async with aclosing(self._pending()) as pending:
             # A finished run loads no model and needs no daemon.
-            if (entry := await anext(pending, None)) is None:
-                return
-            async with self._open_evaluator() as evaluator, task_group() as group:
-                window = self.control.window
-                while entry and not self.control.cause:
-                    window.enter()
-                    group.start_soon(self._settle, evaluator, *entry)
-                    await window.wait_for_room()
-                    entry = await self._next(pending)
+            if first := await anext(pending, None):
+                async with self._open_evaluator() as evaluator:
+                    entries = self._until_stopped(first, pending)
+                    await self.control.window.work_through(
+                        entries, partial(self._settle, evaluator)
+                    )
 
-    async def _next(self, pending: Pending) -> tuple[Item[Any], Selected] | None:
+    async def _until_stopped(self, first: Entry, rest: Pending) -> Pending:
+        yield first
         try:
-            return await anext(pending, None)
+            while not self.control.cause and (entry := await anext(rest, None)):
+                yield entry
         except Exception as error:  # noqa: BLE001 - raised once the calls in flight are saved
             self.control.stop(error)
-            return None
 
     @asynccontextmanager
     async def _open_evaluator(self) -> AsyncIterator[Evaluator]:
@@ -172,9 +172,11 @@ class Run:
                 if self._emit:
                     await self._emit(earlier)
 
-    async def _settle(self, evaluator: Evaluator, item: Item[Any], head: Selected) -> None:
+    async def _settle(self, evaluator: Evaluator, entry: Entry) -> None:
+        if self.control.cause:
+            return
         try:
-            result, artefacts = await evaluator.evaluate(item, head)
+            result, artefacts = await evaluator.evaluate(*entry)
             if artefacts:
                 await anyio.to_thread.run_sync(self._journal.add_artefacts, artefacts)
             self._journal.add_result(result)
@@ -183,8 +185,6 @@ class Run:
                 await self._emit(result)
         except EngineError as error:
             self.control.stop(error)
-        finally:
-            self.control.window.leave()
 
     async def _cancel_when_stopped(self, group: TaskGroup) -> None:
         await self.control.wait_until_stopped()

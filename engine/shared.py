@@ -31,7 +31,7 @@ class Shared:
         self.lanes: defaultdict[tuple[str, str], Lane] = defaultdict(Lane)
         self._limits: dict[tuple[object, ...], Limits] = {}
         self._http_client = http_client
-        self._transport: Transport | None = None
+        self._transports: dict[str, Transport] = {}
         self._opening = anyio.Lock()
 
     def limits(
@@ -44,18 +44,16 @@ class Shared:
     async def transport(self, api: Api) -> Transport:
         if api.client is not None:
             return await _open_transport("sdk", api.client)
+        name, *client = ("httpx", self._http_client) if self._http_client else (api.transport,)
         async with self._opening:
-            if self._transport is None and self._http_client is not None:
-                self._transport = await _open_transport("httpx", self._http_client)
-            elif self._transport is None:
-                self._transport = await _open_transport("pyreqwest")
-            return self._transport
+            if name not in self._transports:
+                self._transports[name] = await _open_transport(name, *client)
+            return self._transports[name]
 
     async def aclose(self) -> None:
-        transport, self._transport = self._transport, None
-        if transport:
-            with anyio.move_on_after(5, shield=True):
-                await transport.aclose()
+        with anyio.move_on_after(5, shield=True):
+            while self._transports:
+                await self._transports.popitem()[1].aclose()
 
 
 async def _open_transport(name: str, *arguments: Any) -> Transport:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from msgspec import Struct
 
@@ -87,12 +87,24 @@ def _api(access: Access, service: Service, path: str, codec: Codec, own: Mapping
         url=base._replace(path=base.path.removesuffix(path) + path).geturl(),
         headers={**headers, **access.headers},
         codec=codec,
+        transport="plain" if _is_plain(base) else "pyreqwest",
         secrets=[access.key, base.password or "", *access.headers.values()],
         missing_key=access.missing_key,
         listed_as=access.listed_as,
         client=access.client,
         batches=service.batches,
     )
+
+
+def _is_plain(address: SplitResult) -> bool:
+    """Whether the address needs no TLS, no login and no proxy."""
+    if address.scheme != "http" or "@" in address.netloc:
+        return False
+    if not any(name.lower() in ("http_proxy", "all_proxy") for name in os.environ):
+        return True
+    from urllib.request import proxy_bypass
+
+    return bool(proxy_bypass(address.netloc))
 
 
 def _access(spec: ModelSpec, service: Service) -> Access:

@@ -23,7 +23,7 @@ class HttpxTransport:
             with anyio.fail_after(timeout):
                 return await self._post(url, headers, body)
         except TimeoutError:
-            raise Fault("timeout", f"no reply within {timeout:g} s") from None
+            raise Fault.timed_out(timeout) from None
         except (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError) as error:
             raise Fault("unreachable", f"cannot connect: {describe(error)}") from None
         except httpx.RequestError as error:

@@ -1,4 +1,4 @@
-"""The default transport. It does its HTTP in Rust, off the event loop's thread."""
+"""The transport for TLS and proxies. Handshakes and encryption stay off the event loop."""
 
 import os
 from collections.abc import Mapping
@@ -8,11 +8,16 @@ from pathlib import Path
 from pyreqwest import exceptions
 from pyreqwest.client import ClientBuilder
 
-from engine.calls.wire import CONNECT_TIMEOUT, MAX_REPLY, Fault, FaultKind, Reply
+from engine.calls.wire import (
+    CONNECT_TIMEOUT,
+    IDLE_TIMEOUT,
+    MAX_REPLY,
+    USER_AGENT,
+    Fault,
+    FaultKind,
+    Reply,
+)
 from engine.errors import InputError
-
-# Under the 5 s after which uvicorn, and so vLLM, closes an idle connection.
-_IDLE_TIMEOUT = timedelta(seconds=4)
 
 
 class PyreqwestTransport:
@@ -20,9 +25,9 @@ class PyreqwestTransport:
         builder = (
             ClientBuilder()
             .connect_timeout(timedelta(seconds=CONNECT_TIMEOUT))
-            .pool_idle_timeout(_IDLE_TIMEOUT)
+            .pool_idle_timeout(timedelta(seconds=IDLE_TIMEOUT))
             .follow_redirects(False)
-            .user_agent("async-eval-engine")
+            .user_agent(USER_AGENT)
         )
         try:
             # SSL_CERT_FILE, SSL_CERT_DIR and the proxy variables are read by the client itself.
@@ -65,6 +70,6 @@ def _fault(error: exceptions.PyreqwestError, timeout: float) -> Fault:
     elif any("(Connect)" in message for message in messages):
         kind = "unreachable"
     elif isinstance(error, exceptions.RequestTimeoutError):
-        return Fault("timeout", f"no reply within {timeout:g} s")
+        return Fault.timed_out(timeout)
     what = "cannot connect" if kind == "unreachable" else "the request failed"
     return Fault(kind, f"{what}: {messages[-1]}")

@@ -1,6 +1,6 @@
 """One attempt at a chat request over HTTP."""
 
-import anyio
+from time import monotonic
 
 from engine.calls.faults import seconds_until
 from engine.calls.translator import Translator
@@ -26,7 +26,7 @@ class HttpChat:
     async def complete(self, request: ChatRequest) -> Completion:
         request, body = self._translator.write(request)
         taken = [allowance.taken for allowance, _, _ in self._quotas]
-        sent_at = anyio.current_time()
+        sent_at = monotonic()
         try:
             reply = await self._transport.post(
                 self._api.url, self._api.headers, body, self._timeout
@@ -42,5 +42,5 @@ class HttpChat:
             # Azure has been seen to send -1.
             if left and left.isdecimal() and (wait := seconds_until(when := reply.header(reset))):
                 # A duration was measured when the request arrived, however long the answer took.
-                start = anyio.current_time() if ":" in (when or "") else sent_at
+                start = monotonic() if ":" in (when or "") else sent_at
                 allowance.announce(int(left), start + min(wait, _LONGEST_RESET), taken_then)

@@ -1,6 +1,7 @@
 """The ways that a call which the journal does not have gets its reply."""
 
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Protocol
 
 import anyio
@@ -117,14 +118,14 @@ class Paced:
 
     def _learn_from(self, fault: Fault, tokens: int) -> None:
         if fault.kind == "throttled":
-            self._gate.lane.pace.refused(anyio.current_time())
+            self._gate.lane.pace.refused(monotonic())
         if not fault.may_be_billed:
             self._gate.refund(tokens)
 
     def _wait_after(self, fault: Fault, retries: Retries) -> float:
         if fault.kind == "fatal":
             raise self._stop(f"{self._name}: {fault}")
-        if self._health.is_dead_after(fault, anyio.current_time()):
+        if self._health.is_dead_after(fault, monotonic()):
             raise self._stop(f"{self._name} is failing every request: {fault}")
         if (wait := retries.wait_after(fault)) is None:
             raise ItemError(f"{self._name}: {fault}")

@@ -9,6 +9,8 @@ from engine.models import ChatRequest, Completion
 
 MAX_REPLY = 32 * 2**20
 CONNECT_TIMEOUT = 5.0
+IDLE_TIMEOUT = 4.0  # under the 5 s after which uvicorn, and so vLLM, closes an idle connection
+USER_AGENT = "async-eval-engine"
 
 FaultKind = Literal[
     "unreachable",  # no connection was made
@@ -42,6 +44,10 @@ class Fault(Exception):
     @property
     def may_be_billed(self) -> bool:
         return self.kind in ("timeout", "broken", "unusable")
+
+    @classmethod
+    def timed_out(cls, timeout: float) -> "Fault":
+        return cls("timeout", f"no reply within {timeout:g} s")
 
     @classmethod
     def too_large(cls) -> "Fault":
@@ -105,6 +111,8 @@ class Api(Struct, frozen=True, kw_only=True):
     url: str
     headers: Mapping[str, str]
     codec: Codec
+    transport: str
+    """The plug-in that suits this address, if the caller brings no client."""
     secrets: Sequence[str] = ()
     missing_key: str | None = None
     """The variable that must be set before anything can be sent."""

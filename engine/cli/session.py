@@ -56,7 +56,7 @@ class Session:
                 cap = self._sweep.settings.max_cost
                 budget = Budget(cap) if cap else None
                 runs = [await self._prepare(each, budget, stack) for each in self._sweep.runs]
-                gc.freeze()  # what is loaded by now lasts, so spare the collector from walking it
+                _collect_garbage_rarely()
                 self._running = runs
                 progress = [(end.title, run.progress) for end, run in zip(ended, runs, strict=True)]
                 async with show_progress(progress), task_group() as group:
@@ -140,6 +140,12 @@ def _explain(ended: list[Ended]) -> None:
         for message, count in end.summary.errors.items() if end.summary else ():
             say(f"{prefix} {count} item(s) failed: {message}")
     say("What was finished is saved. Repeat the same command to go on.")
+
+
+def _collect_garbage_rarely() -> None:
+    """What is loaded by now lasts, and nearly all that an item allocates dies with it."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def _allow_many_sockets() -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from time import monotonic
 
 import anyio
 
@@ -42,15 +43,14 @@ class Gate:
         self._token_rates = [each.tokens for each in limits if each.tokens]
         self._rates = self._request_rates + self._token_rates
 
-    async def enter(self, tokens: int) -> float:
-        """Wait for a turn and a slot, and return the time. Call `leave` afterwards."""
-        if not self.lane.line.locked() and (now := await self._try(tokens)):
-            return now
+    async def enter(self, tokens: int) -> None:
+        """Wait for a turn and a slot. Call `leave` afterwards."""
+        if not self.lane.line.locked() and await self._try(tokens):
+            return
         async with self.lane.line:
-            while not (now := await self._try(tokens)):
-                wait = self._ready_at(tokens) - anyio.current_time()
+            while not await self._try(tokens):
+                wait = self._ready_at(tokens) - monotonic()
                 await anyio.sleep(min(max(wait, 0.001), _LONGEST_NAP))
-        return now
 
     def leave(self) -> None:
         self.share.release()
@@ -62,16 +62,16 @@ class Gate:
         for rate in self._token_rates:
             rate.give_back(tokens)
 
-    async def _try(self, tokens: int) -> float | None:
-        if self._ready_at(tokens) > anyio.current_time():
-            return None
-        await self._occupy()
-        now = anyio.current_time()
-        if self._ready_at(tokens) > now:  # the turn went while this request waited for a slot
-            self.leave()
-            return None
+    async def _try(self, tokens: int) -> bool:
+        if self._ready_at(tokens) > (now := monotonic()):
+            return False
+        if self._caps or not self.share.try_acquire():
+            await self._occupy()
+            if self._ready_at(tokens) > (now := monotonic()):  # the turn went meanwhile
+                self.leave()
+                return False
         self._take(tokens, now)
-        return now
+        return True
 
     async def _occupy(self) -> None:
         held = []

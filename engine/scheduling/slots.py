@@ -52,15 +52,19 @@ class Share:
         # Until something has come back, the server may be one that hangs: lend it no extra slots.
         return self.proven or self.held < math.ceil(self._slots.capacity / self._slots.members)
 
+    def try_acquire(self) -> bool:
+        if not self._slots.free or self.queue or not self.may_take:
+            return False
+        self._slots.free -= 1
+        self.held += 1
+        return True
+
     async def acquire(self) -> None:
-        slots = self._slots
-        if slots.free and not self.queue and self.may_take:
-            slots.free -= 1
-            self.held += 1
+        if self.try_acquire():
             return
         turn = anyio.Event()
         self.queue.append(turn)
-        slots.waiting[self] = None
+        self._slots.waiting[self] = None
         try:
             await turn.wait()
         except BaseException:

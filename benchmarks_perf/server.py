@@ -1,0 +1,147 @@
+"""A chat server on loopback that costs as little as it can, so that clients are what is measured."""
+
+import asyncio
+import multiprocessing
+import random
+import re
+import socket
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import cast
+
+import msgspec
+import uvloop
+
+_LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
+_REPLY = "The first answer follows the request more closely, and is correct. " * 4 + "[[A]]"
+
+
+def _response(status: int, body: object) -> bytes:
+    content = msgspec.json.encode(body)
+    head = (
+        f"HTTP/1.1 {status} X\r\ncontent-type: application/json\r\ncontent-length: {len(content)}"
+    )
+    return head.encode() + b"\r\n\r\n" + content
+
+
+_ANSWER = _response(
+    200,
+    {
+        "id": "c",
+        "object": "chat.completion",
+        "created": 0,
+        "model": "judge",
+        "choices": [
+            {
+                "index": 0,
+                "finish_reason": "stop",
+                "message": {"role": "assistant", "content": _REPLY},
+            }
+        ],
+        "usage": {"prompt_tokens": 600, "completion_tokens": 60, "total_tokens": 660},
+    },
+)
+_REFUSAL = _response(429, {"error": {"message": "slow down"}})
+_FAILURES = [
+    *(_response(code, {"error": {"message": "down"}}) for code in (500, 529)),
+    b"",
+    _ANSWER[:-40],
+]
+
+
+@dataclass
+class Behaviour:
+    latency: float = 0.02
+    quota: float | None = None
+    """Requests a second, from a bucket that holds one second's worth. Nothing announces it."""
+    failing: float = 0.0
+
+
+class Tally(msgspec.Struct):
+    requests: int = 0
+    refused: int = 0
+    first: float = 0.0
+    last: float = 0.0
+
+
+class _State:
+    def __init__(self, behaviour: Behaviour) -> None:
+        self.behaviour = behaviour
+        self.tally = Tally()
+        self.draw = random.Random(0)
+        self._bucket = behaviour.quota or 0.0
+
+    def admits(self) -> bool:
+        now, tally, quota = time.monotonic(), self.tally, self.behaviour.quota
+        if quota:
+            self._bucket = min(quota, self._bucket + (now - tally.last) * quota)
+        tally.requests += 1
+        tally.first, tally.last = tally.first or now, now
+        if quota and self._bucket < 1:
+            tally.refused += 1
+            return False
+        self._bucket -= 1
+        return True
+
+
+class _Connection(asyncio.Protocol):
+    def __init__(self, state: _State) -> None:
+        self._state = state
+        self._received = b""
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast("asyncio.Transport", transport)
+
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        if (end := self._received.find(b"\r\n\r\n")) < 0:
+            return
+        length = _LENGTH.search(self._received, 0, end)
+        if len(self._received) >= end + 4 + (int(length[1]) if length else 0):
+            request, self._received = self._received, b""
+            self._serve(request)
+
+    def _serve(self, request: bytes) -> None:
+        state = self._state
+        if request.startswith(b"GET"):
+            self._write(_response(200, state.tally))
+        elif not state.admits():
+            self._write(_REFUSAL)
+        else:
+            fails = state.draw.random() < state.behaviour.failing
+            reply = state.draw.choice(_FAILURES) if fails else _ANSWER
+            asyncio.get_running_loop().call_later(state.behaviour.latency, self._write, reply)
+
+    def _write(self, reply: bytes) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(reply)
+            if not reply.endswith(b"}") or reply is _FAILURES[-1]:
+                self._transport.close()
+
+
+async def _serve(listener: socket.socket, behaviour: Behaviour) -> None:
+    state, loop = _State(behaviour), asyncio.get_running_loop()
+    server = await loop.create_server(lambda: _Connection(state), sock=listener, backlog=4096)
+    await server.serve_forever()
+
+
+@contextmanager
+def serving(behaviour: Behaviour) -> Iterator[str]:
+    """Yields the base URL of a server in a process of its own."""
+    with socket.create_server(("127.0.0.1", 0), backlog=4096) as listener:
+        fork = multiprocessing.get_context("fork")
+        process = fork.Process(target=lambda: uvloop.run(_serve(listener, behaviour)), daemon=True)
+        process.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        finally:
+            process.kill()
+            process.join()
+
+
+def tally_of(url: str) -> Tally:
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as response:
+        return msgspec.json.decode(response.read(), type=Tally)
