@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from checkers.rewardbench.flags import as_flags
 from checkers.rewardbench.pairs import CORE_SET
 from checkers.rewardbench.v2 import V2_SET
 from engine.records import Summary
@@ -60,7 +61,7 @@ def dataset_card(summary: Summary, options: Mapping[str, Any]) -> str:
     ]
     sections = {
         "Scores": "\n".join([*scores, f"items: {summary.counts.planned}", *summary.notes]),
-        "Command": shlex.join(["engine", "run", summary.benchmark, *_flags(arguments)]),
+        "Command": shlex.join(["engine", "run", summary.benchmark, *as_flags(arguments)]),
         "Arguments": msgspec.json.format(msgspec.json.encode(arguments)).decode(),
         "Package versions": "\n".join(_versions()),
     }
@@ -70,13 +71,6 @@ def dataset_card(summary: Summary, options: Mapping[str, Any]) -> str:
 
 def _public(name: str) -> str:
     return Path(name).name if name.startswith(("/", "~", ".")) else name
-
-
-def _flags(arguments: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in arguments.items():
-        yield f"--{name}"
-        if value is not True:
-            yield from map(str, value if isinstance(value, list) else [value])
 
 
 def _versions() -> Iterator[str]:
