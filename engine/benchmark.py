@@ -54,6 +54,11 @@ class Benchmark(Struct, kw_only=True, frozen=True, dict=True):
     engine_flags: ClassVar[Mapping[str, str]] = {}
     """The original tool's spellings of the engine's own limits."""
 
+    @classmethod
+    def options_in(cls, config: Path) -> dict[str, Any] | None:
+        """The options in a `--config` file, if it is of the original tool's own kind."""
+        return None
+
     def items(self, data: Data) -> AsyncIterator[Item[Any]]:
         """Yield the items, the same on every pass. Raise `InputError` for a bad row."""
         raise NotImplementedError

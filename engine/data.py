@@ -40,6 +40,8 @@ class Location(Struct, kw_only=True):
 
     name: str
     split: str | None = None
+    file: str | None = None
+    """One file of a Hub set, to be read instead of its splits."""
     revision: str | None = None
     token: str | bool | None = None
     endpoint: str | None = None
@@ -91,6 +93,12 @@ class Data:
                     self.revisions[location.name] = location.commit
                 for row in chunk:
                     yield row
+
+
+def read_rows(dataset: str | PathLike[str], kind: type[T], **hub: Any) -> Iterator[Row[T]]:
+    """As `Data.rows`, for code that has no event loop. It blocks."""
+    for chunk in _chunks(Location(name=fspath(dataset), **hub), kind):
+        yield from chunk
 
 
 async def _given_rows(

@@ -54,6 +54,8 @@ class Item(Struct, Generic[T], frozen=True):
     attempt: int = 1
     subset: str | None = None
     group: str | None = None
+    task: object = None
+    """The part of `data` that runs must share to be compared, if `data` also holds the answer."""
     origin: str = ""
     """Where the item was read, for messages."""
     redo: bool = False
@@ -86,6 +88,11 @@ class Selected(Struct, frozen=True, gc=False):
     input: str
     subset: str | None
     group: str | None
+
+    @property
+    def task(self) -> str:
+        """The first half of `input` names the question, and the second half all of the data."""
+        return self.input[:16]
 
 
 class Result(Selected, frozen=True, gc=True):

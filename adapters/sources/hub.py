@@ -39,8 +39,10 @@ def _load(location: Location) -> Mapping[str, Any]:
     if not folder.is_dir():
         location.commit = _commit(location)
     revision = location.commit or location.revision
-    loaded: Mapping[str, Any]
-    loaded = datasets.load_dataset(location.name, revision=revision, token=location.token)
+    files = {location.split or "train": location.file} if location.file else None
+    loaded: Mapping[str, Any] = datasets.load_dataset(
+        location.name, data_files=files, revision=revision, token=location.token
+    )
     return loaded
 
 

@@ -82,12 +82,12 @@ def _add_benchmark(parser: argparse.ArgumentParser, name: str, kind: type[Benchm
 def _one_run(arguments: argparse.Namespace) -> Sweep:
     given = flags.given(arguments)
     limits = {name: given.pop(name) for name in options.fields(Settings) if name in given}
-    benchmark = options.build(arguments.benchmark, given)
-    config = arguments.config or _CONFIG
+    configured = arguments.benchmark.options_in(arguments.config) if arguments.config else None
+    benchmark = options.build(arguments.benchmark, {**(configured or {}), **given})
+    named = arguments.config if configured is None else None
+    config = named or _CONFIG
     try:
-        providers = (
-            read_providers(read_config(config)) if arguments.config or config.exists() else {}
-        )
+        providers = read_providers(read_config(config)) if named or config.exists() else {}
     except InputError as error:
         raise _in_file(config, error) from None
     planned = plan_run(arguments.target, benchmark, arguments.out, _ROOT)
