@@ -1,20 +1,26 @@
 """GPU semaphores, shared by containers and local models."""
 
 import os
+import re
 import subprocess
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from functools import cached_property
+from itertools import takewhile
 
 from engine.errors import ItemError
 from engine.tasks import Signal
+
+_GPU_ID = re.compile(r"\d+|(GPU|MIG)-\S+")
 
 
 def visible_gpus() -> tuple[str, ...]:
     """The GPUs that CUDA would show this process, as ids of the host."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return tuple(gpu for part in listed.split(",") if (gpu := part.strip()) not in ("", "-1"))
+        named = (part.strip() for part in listed.split(","))
+        # CUDA stops at the first entry that is not a GPU, which is how -1 hides them all.
+        return tuple(takewhile(_GPU_ID.fullmatch, named))
     query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
     try:
         return tuple(subprocess.check_output(query, text=True, timeout=30).split())
@@ -39,7 +45,12 @@ class GpuPool:
     @cached_property
     def ids(self) -> tuple[str, ...]:
         """The first use may run `nvidia-smi`, so make it off the event loop."""
-        return visible_gpus() if self._given is None else tuple(dict.fromkeys(self._given))
+        return tuple(dict.fromkeys(visible_gpus() if self._given is None else self._given))
+
+    def check(self, count: int) -> None:
+        """Raise `ItemError` if a lease of `count` could never be granted."""
+        if count > len(self.ids):
+            raise ItemError(f"needs {count} GPU(s), and {len(self.ids)} can be used; see --gpu-ids")
 
     @asynccontextmanager
     async def lease(self, count: int) -> AsyncIterator[tuple[str, ...]]:
@@ -53,8 +64,7 @@ class GpuPool:
             self._changed.notify()
 
     async def _acquire(self, count: int) -> tuple[str, ...]:
-        if count > len(self.ids):
-            raise ItemError(f"needs {count} GPU(s), and {len(self.ids)} can be used; see --gpu-ids")
+        self.check(count)
         ticket = object()
         self._line.append(ticket)
         try:

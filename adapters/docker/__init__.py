@@ -1,0 +1,1 @@
+"""The sandbox port on a Docker daemon."""

@@ -1,0 +1,77 @@
+"""A container, in the daemon's terms."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from msgspec import Struct
+
+from adapters.docker import shell
+from engine.sandbox import ContainerSpec
+
+_SHARE_OF_MEMORY = 0.75
+
+
+class Host(Struct, frozen=True):
+    """The machine that the daemon runs on."""
+
+    memory: int
+    cpus: int
+    gateway: str
+
+
+def container_config(
+    spec: ContainerSpec, host: Host, gpus: Sequence[str], labels: Mapping[str, str]
+) -> dict[str, Any]:
+    environment = {**spec.environment, **_gpu_variables(gpus), **_proxy_variables(spec, host)}
+    return {
+        "Image": spec.image,
+        "Entrypoint": ["bash", "-c", shell.PROGRAM, "sandbox", str(math.ceil(spec.lifetime))],
+        "User": "root",
+        "WorkingDir": spec.workdir,
+        "Env": [f"{name}={value}" for name, value in environment.items()],
+        "Labels": dict(labels),
+        "OpenStdin": True,
+        "StdinOnce": True,
+        "Healthcheck": {"Test": ["NONE"]},
+        "HostConfig": _host_config(spec, host, gpus),
+    }
+
+
+def _host_config(spec: ContainerSpec, host: Host, gpus: Sequence[str]) -> dict[str, Any]:
+    memory = spec.memory or int(host.memory * _SHARE_OF_MEMORY)
+    request = {"Driver": "nvidia", "DeviceIDs": list(gpus), "Capabilities": [["gpu"]]}
+    return {
+        "AutoRemove": True,
+        "Init": False,  # the shell must be process 1, whatever the daemon's default
+        "LogConfig": {"Type": "none"},  # or a flood of output would fill the host's disk
+        "NetworkMode": "bridge" if spec.network else "none",
+        "Memory": memory,
+        "MemorySwap": memory,
+        "NanoCpus": int(min(spec.cpus or 0, host.cpus) * 1e9),
+        "PidsLimit": spec.processes,
+        "ShmSize": spec.shared_memory or 0,
+        "DeviceRequests": [request] if gpus else [],
+    }
+
+
+def _gpu_variables(gpus: Sequence[str]) -> dict[str, str]:
+    if not gpus:
+        # CUDA images ask for every GPU, and get them where NVIDIA's runtime is the default.
+        return {"NVIDIA_VISIBLE_DEVICES": "void"}
+    return {
+        "NVIDIA_VISIBLE_DEVICES": ",".join(gpus),
+        "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
+    }
+
+
+def _proxy_variables(spec: ContainerSpec, host: Host) -> dict[str, str]:
+    if spec.proxy_port is None:
+        return {}
+    url = f"http://{host.gateway}:{spec.proxy_port}"
+    lower = {
+        "http_proxy": url,
+        "https_proxy": url,
+        "no_proxy": f"localhost,127.0.0.1,{host.gateway}",
+    }
+    return {**lower, **{name.upper(): value for name, value in lower.items()}}

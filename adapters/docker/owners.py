@@ -1,0 +1,72 @@
+"""Whose a container is, and removing it."""
+
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+import anyio
+from aiodocker import Docker, DockerError
+from aiodocker.utils import clean_filters
+
+from adapters.docker.daemon import NOT_FOUND
+from engine.records import digest
+from engine.tasks import gather
+
+MACHINE = "async-eval-engine.machine"
+PROCESS = "async-eval-engine.process"
+RUN = "async-eval-engine.run"
+
+_ALREADY_GOING = 409
+_TIME_TO_REMOVE = 120.0
+
+
+def this_machine() -> str:
+    """A name shared by just those processes that see the same process ids. It blocks."""
+    parts = [socket.gethostname()]
+    with suppress(OSError):  # only Linux has these
+        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+        parts.append(str(Path("/proc/self/ns/pid").readlink()))
+    return digest(parts)
+
+
+async def remove(docker: Docker, name: str) -> None:
+    """Kill a container and wait until it is gone, even if the caller has been cancelled."""
+    container = docker.containers.container(name)
+    with anyio.fail_after(_TIME_TO_REMOVE, shield=True):
+        while True:
+            try:
+                return await container.delete(force=True, v=True)
+            except DockerError as error:
+                if error.status == NOT_FOUND:
+                    return None
+                if error.status != _ALREADY_GOING:
+                    raise
+            await anyio.sleep(0.05)
+
+
+async def remove_run(docker: Docker, run: str) -> None:
+    await gather([remove(docker, name) for name in await _labelled(docker, RUN, run)])
+
+
+async def remove_orphans(docker: Docker, machine: str) -> int:
+    """Remove the containers whose owner is known to be dead, and count them."""
+    containers = await _labelled(docker, MACHINE, machine)
+    orphans = [name for name, labels in containers.items() if _is_dead(labels.get(PROCESS, ""))]
+    await gather([remove(docker, name) for name in orphans])
+    return len(orphans)
+
+
+async def _labelled(docker: Docker, label: str, value: str) -> dict[str, dict[str, str]]:
+    filters = clean_filters({"label": f"{label}={value}"})
+    with anyio.fail_after(_TIME_TO_REMOVE):
+        containers = await docker.containers.list(all=True, filters=filters)
+    return {container.id: container["Labels"] for container in containers}
+
+
+def _is_dead(process: str) -> bool:
+    try:
+        os.kill(int(process), 0)
+    except (OSError, ValueError, OverflowError) as error:
+        return isinstance(error, ProcessLookupError)
+    return False

@@ -1,0 +1,104 @@
+"""The sandbox of one run."""
+
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from operator import attrgetter
+
+import anyio
+from aiodocker import Docker
+from anyio.to_thread import run_sync
+
+from adapters.docker import owners
+from adapters.docker.config import Host, container_config
+from adapters.docker.container import DockerContainer
+from adapters.docker.daemon import FAULTS, connect, explained, facts
+from adapters.docker.images import Images
+from engine.sandbox import Container, ContainerSpec, Sandbox, SandboxSpec
+from engine.tasks import task_group
+
+log = logging.getLogger("engine")
+
+_USUAL_GATEWAY = "172.17.0.1"
+_STARTS_AT_ONCE = 16  # more would only queue in the daemon, with their deadlines running
+_NOTICE_EVERY = 60.0
+
+
+class DockerSandbox:
+    in_hand = 4096  # so many that those waiting for an image or a GPU hold up nobody
+
+    def __init__(
+        self, docker: Docker, shared: SandboxSpec, host: Host, labels: Mapping[str, str]
+    ) -> None:
+        self._docker = docker
+        self._shared = shared
+        self._host = host
+        self._labels = labels
+        self._images = Images(docker)
+        self._starts = anyio.Semaphore(_STARTS_AT_ONCE)
+        self._live: set[DockerContainer] = set()
+
+    @asynccontextmanager
+    async def container(self, spec: ContainerSpec) -> AsyncIterator[Container]:
+        if spec.gpus:
+            await run_sync(self._shared.gpus.check, spec.gpus)
+        await self._images.ensure(spec.image)
+        async with self._shared.gpus.lease(spec.gpus) as gpus, self._shared.slots.slot():
+            config = container_config(spec, self._host, gpus, self._labels)
+            container = DockerContainer(self._docker, spec, config, self._starts)
+            self._live.add(container)
+            try:
+                await container.start()
+                yield container
+            finally:
+                self._live.remove(container)
+                await container.remove()
+
+    async def tell_of_long_phases(self) -> None:
+        while True:
+            await anyio.sleep(_NOTICE_EVERY)
+            oldest = min(self._live, key=attrgetter("since"), default=None)
+            if oldest and (seconds := anyio.current_time() - oldest.since) >= _NOTICE_EVERY:
+                log.info("%s has been %s for %.0f s.", oldest.title, oldest.phase, seconds)
+
+
+@asynccontextmanager
+async def open_sandbox(spec: SandboxSpec) -> AsyncIterator[Sandbox]:
+    machine, run = await run_sync(owners.this_machine), secrets.token_hex(8)
+    labels = {owners.MACHINE: machine, owners.PROCESS: str(os.getpid()), owners.RUN: run}
+    async with connect() as docker:
+        sandbox = DockerSandbox(docker, spec, await _host(docker), labels)
+        with suppress(*FAULTS):
+            if count := await owners.remove_orphans(docker, machine):
+                log.info("Removed %d container(s) that a killed run had left.", count)
+        try:
+            async with task_group() as group:
+                group.start_soon(sandbox.tell_of_long_phases)
+                yield sandbox
+                group.cancel_scope.cancel()
+        finally:
+            # For any whose removal failed, or that asyncio's own cancellation kept from it.
+            with anyio.CancelScope(shield=True), suppress(*FAULTS):
+                await owners.remove_run(docker, run)
+
+
+async def diagnose() -> str:
+    """The daemon's version. Raises an `EngineError` that says what to do if there is none."""
+    async with connect() as docker:
+        return str((await facts(docker))["ServerVersion"])
+
+
+async def clean() -> int:
+    """Remove the containers of this machine's dead runs, and count them."""
+    async with connect() as docker, explained(docker, "cannot remove containers"):
+        return await owners.remove_orphans(docker, await run_sync(owners.this_machine))
+
+
+async def _host(docker: Docker) -> Host:
+    info, gateway = await facts(docker), _USUAL_GATEWAY
+    with anyio.move_on_after(30), suppress(*FAULTS, LookupError, TypeError):
+        bridge = await docker.networks.get("bridge")
+        gateway = (await bridge.show())["IPAM"]["Config"][0]["Gateway"]
+    return Host(info["MemTotal"], info["NCPU"], gateway)

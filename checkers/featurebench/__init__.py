@@ -1,0 +1,1 @@
+"""FeatureBench: patches from coding agents, graded by running tests in containers."""

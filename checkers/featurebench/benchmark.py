@@ -1,0 +1,154 @@
+"""FeatureBench's options, and which predictions they select."""
+
+from collections.abc import AsyncIterator, Iterable, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, ClassVar
+
+from anyio.to_thread import run_sync
+from msgspec import Meta
+from msgspec.structs import replace
+
+from checkers.featurebench import metrics, reports
+from checkers.featurebench.attempt import Attempt, Caps, Submission
+from checkers.featurebench.predictions import Prediction, hub_arguments, read_ids, read_inference
+from checkers.featurebench.tasks import SIZE, TaskRow, check_id, level_of, read_task, size_in_bytes
+from engine.benchmark import Benchmark, Finished, Needs
+from engine.data import Data, Dataset, Row
+from engine.options import Count, NotNegative, Option, Positive
+from engine.ports import Ports
+from engine.records import Item, Outcome, Result, Scores
+from engine.storage.log import replace_file
+
+_HUB_ID = "LiberCoders/FeatureBench"
+_GOLD_FOLDER = Path("runs/gold")
+
+_Size = Annotated[str, Meta(pattern=SIZE)]
+_Port = Annotated[int, Meta(ge=1, le=65535)]
+_Rows = Mapping[str, Row[TaskRow]]
+
+
+class FeatureBench(Benchmark, kw_only=True, frozen=True):
+    """FeatureBench: apply an agent's patches and run each task's tests in a container.
+
+    Example: engine run featurebench -p runs/agent/output.jsonl --split lite
+    """
+
+    predictions_path: Annotated[
+        Dataset, Option("A JSONL file of predictions, or `gold`.", "input", ("-p",), written=str)
+    ]
+    dataset: Annotated[
+        Dataset | None, Option("The tasks: a Hub id or a file.", "input", written=str | None)
+    ] = _HUB_ID
+    split: Annotated[str, Option("The Hub set's split: lite, fast or full.", "input")] = "full"
+    data_version: Annotated[str | None, Option("The Hub set's revision.", "input")] = None
+    config_path: Annotated[Path | None, Option("Instead of ./config.toml.", "input")] = None
+    task_id: Annotated[list[str] | None, Option("Only these tasks.", "input")] = None
+    include_failed: Annotated[bool, Option("Also rows with `success: false`.", "input")] = False
+    timeout: Annotated[
+        NotNegative | None, Option("Seconds for a test file, instead of the task's own.", "input")
+    ] = None
+    memory: Annotated[
+        _Size | None, Option("A container's memory, as 16g (default: 3/4 of the host's).", "input")
+    ] = None
+    cpus: Annotated[Positive | None, Option("A container's CPUs (default: all).", "input")] = None
+    processes: Annotated[Count, Option("A container's processes and threads.", "input")] = 16384
+    network: Annotated[bool, Option("Whether containers have a network.", "input")] = True
+    proxy_port: Annotated[_Port | None, Option("A proxy on the host.", "operation")] = None
+    review_codes: Annotated[bool, Option("Save each patched tree.", "operation")] = False
+    force_rerun: Annotated[
+        list[str] | None, Option("Grade these again: ids, or .txt files of ids.", "operation")
+    ] = None
+
+    engine_flags: ClassVar[Mapping[str, str]] = {"--n-concurrent": "n_containers"}
+
+    def needs(self) -> Needs:
+        return Needs(sandbox="docker")
+
+    def default_folder(self) -> Path | None:
+        return _GOLD_FOLDER if self._is_gold else self._predictions_folder
+
+    async def items(self, data: Data) -> AsyncIterator[Item[Submission]]:
+        inference = await run_sync(read_inference, self._predictions_folder)
+        again = await run_sync(read_ids, self.force_rerun or [])
+        rows = await self._task_rows(data, self.data_version or inference.dataset_revision)
+        for _ in again - rows.keys():
+            data.skip("named by --force-rerun, but not in the data set")
+        async for prediction, origin in self._selected(data, rows):
+            name = prediction.instance_id
+            submission = self._submission(rows[name], prediction, inference.white_box is True)
+            attempt, repo = prediction.n_attempt or 1, submission.task.repo
+            yield Item(name, submission, attempt, repo, name, origin, redo=name in again)
+
+    async def evaluate(self, item: Item[Submission], ports: Ports) -> Outcome:
+        attempt = Attempt(item, review=self.review_codes, proxy_port=self.proxy_port)
+        return await attempt.evaluate(ports.sandbox)
+
+    def summarize(self, results: Iterable[Result]) -> Scores:
+        return metrics.score(results)
+
+    def finish(self, run: Finished) -> None:
+        if run.folder:
+            report = reports.top_report(run.results, self.default_folder() or run.folder)
+            replace_file(run.folder / "report.json", [reports.as_json(report)])
+
+    @property
+    def _is_gold(self) -> bool:
+        return self.predictions_path == "gold"
+
+    @property
+    def _predictions_folder(self) -> Path | None:
+        if self._is_gold or not isinstance(self.predictions_path, str | PathLike):
+            return None
+        return Path(self.predictions_path).expanduser().parent
+
+    async def _task_rows(self, data: Data, revision: str | None) -> _Rows:
+        hub = await run_sync(hub_arguments, self.config_path, revision)
+        dataset = _HUB_ID if self.dataset is None else self.dataset
+        rows: dict[str, Row[TaskRow]] = {}
+        async for row in data.rows(dataset, TaskRow, split=self.split, **hub):
+            if rows.setdefault(check_id(row), row) is not row:
+                raise row.error(f"duplicate `instance_id` {row.value.instance_id!r}")
+        return rows
+
+    async def _selected(self, data: Data, rows: _Rows) -> AsyncIterator[tuple[Prediction, str]]:
+        """The predictions to grade. Whatever else was asked for or offered is counted."""
+        wanted = set(self.task_id or rows)
+        unanswered = set(wanted)
+        async for prediction, origin in self._predictions(data, rows):
+            name = prediction.instance_id
+            if self.task_id and name not in wanted:
+                continue
+            unanswered.discard(name)
+            if name not in rows:
+                data.skip("predictions for tasks that are not in the data set's split")
+            elif self._is_gold and level_of(name) == 2:
+                data.skip("level 2 tasks, which have no gold patch")
+            elif prediction.success is False and not self.include_failed:
+                data.skip("failed predictions (--include-failed grades them)")
+            else:
+                yield prediction, origin
+        for name in unanswered:
+            is_known = name in rows
+            data.skip("tasks without a prediction" if is_known else "unknown ids after --task-id")
+
+    async def _predictions(self, data: Data, rows: _Rows) -> AsyncIterator[tuple[Prediction, str]]:
+        if self._is_gold:
+            for name, task in rows.items():
+                yield Prediction(name), task.origin
+        else:
+            async for row in data.rows(self.predictions_path, Prediction):
+                yield row.value, row.origin
+
+    def _submission(self, row: Row[TaskRow], prediction: Prediction, white_box: bool) -> Submission:
+        task = read_task(row)
+        memory = size_in_bytes(self.memory)
+        return Submission(
+            task=replace(task, timeout=self.timeout or task.timeout),
+            patch=prediction.patch,
+            gold=self._is_gold,
+            white_box=white_box,
+            caps=Caps(
+                memory=memory, cpus=self.cpus, processes=self.processes, network=self.network
+            ),
+        )

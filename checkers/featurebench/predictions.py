@@ -1,0 +1,89 @@
+"""An agent's predictions, and what the files around them say about the data set."""
+
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from engine.data import read_text
+from engine.errors import InputError
+
+_LATEST_REVISION = "v1.1"
+_REVISION_BEFORE_IT_WAS_RECORDED = "v1.0"
+
+
+class _TestResult(Struct, frozen=True):
+    git_patch: str | None = ""
+
+
+class Prediction(Struct, frozen=True):
+    instance_id: str
+    model_patch: str | UnsetType | None = UNSET
+    test_result: _TestResult | None = None
+    n_attempt: Annotated[int, Meta(ge=1, lt=2**32)] | None = None
+    success: bool | None = None
+
+    @property
+    def patch(self) -> str | None:
+        if self.model_patch is not UNSET:
+            return self.model_patch
+        return self.test_result.git_patch if self.test_result else ""
+
+
+class Inference(Struct, frozen=True):
+    """What `run_metadata.json` says of the run that made the predictions."""
+
+    white_box: Any = False
+    dataset_revision: str | None = None
+
+
+class _DatasetTable(Struct):
+    revision: str = ""
+
+
+class _Config(Struct):
+    env_vars: dict[str, Any] = {}
+    dataset: _DatasetTable = msgspec.field(default_factory=_DatasetTable)
+
+
+def read_inference(folder: Path | None) -> Inference:
+    if folder is None or not (path := folder / "run_metadata.json").exists():
+        return Inference()
+    try:
+        keys = msgspec.json.decode(read_text(path), type=dict[str, Any])
+        if keys and not keys.get("dataset_revision"):
+            keys["dataset_revision"] = _REVISION_BEFORE_IT_WAS_RECORDED
+        return msgspec.convert(keys, Inference)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def hub_arguments(config_path: Path | None, revision: str | None) -> dict[str, Any]:
+    """The revision, token and endpoint to read the data set with."""
+    config = _read_config(config_path)
+    token = config.env_vars.get("HF_TOKEN")
+    return {
+        "revision": (revision or "").strip() or config.dataset.revision.strip() or _LATEST_REVISION,
+        "token": None if token is None else str(token).strip() or False,
+        "endpoint": str(config.env_vars.get("HF_ENDPOINT", "")).strip() or None,
+    }
+
+
+def read_ids(values: list[str]) -> set[str]:
+    """Ids, each given as itself or in a .txt file of one id a line."""
+    listed = (
+        read_text(value).splitlines() if value.endswith(".txt") else [value] for value in values
+    )
+    return {name for lines in listed for line in lines if (name := line.strip())}
+
+
+def _read_config(given: Path | None) -> _Config:
+    path = given or Path("config.toml")
+    if not (given or path.exists()):
+        return _Config()
+    try:
+        return msgspec.convert(tomllib.loads(read_text(path)), _Config)
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+        raise InputError(f"{path}: {error}") from None
