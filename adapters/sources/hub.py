@@ -1,19 +1,29 @@
 """A Hub data set, or a local folder laid out as one. Each row gains its split, as `__split__`."""
 
+import threading
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import datasets
 from huggingface_hub import HfApi, constants
+from huggingface_hub.utils.tqdm import (
+    are_progress_bars_disabled,
+    disable_progress_bars,
+    enable_progress_bars,
+)
 
 from engine.data import Location, RawRow
 from engine.errors import InputError, describe
 
+_ONE_AT_A_TIME = threading.Lock()
+
 
 def read(location: Location) -> Iterator[RawRow]:
     try:
-        splits = _load(location)
+        with _configured(location.endpoint):
+            splits = _load(location)
     except Exception as error:  # the libraries raise a dozen unrelated kinds
         where = (
             "as a data set" if Path(location.name).is_dir() else "from the Hub, nor is it a file"
@@ -26,12 +36,28 @@ def read(location: Location) -> Iterator[RawRow]:
             yield f"{location.name} ({split}): row {number}", {**row, "__split__": split}
 
 
+@contextmanager
+def _configured(endpoint: str | None) -> Iterator[None]:
+    """The library's settings are the process's, so they are changed for one load and put back."""
+    wanted = {
+        "HF_UPDATE_DOWNLOAD_COUNTS": False,  # reports to a counter even when the files are local
+        "USE_PARQUET_EXPORT": False,  # asks a second host, which a mirror lacks
+        **({"HF_ENDPOINT": endpoint.rstrip("/")} if endpoint else {}),
+    }
+    with _ONE_AT_A_TIME, ExitStack() as restore:
+        for name, value in wanted.items():
+            restore.callback(setattr, datasets.config, name, getattr(datasets.config, name))
+            setattr(datasets.config, name, value)
+        if not datasets.are_progress_bars_disabled():
+            datasets.disable_progress_bars()
+            restore.callback(datasets.enable_progress_bars)
+        if not are_progress_bars_disabled():
+            disable_progress_bars()
+            restore.callback(enable_progress_bars)
+        yield
+
+
 def _load(location: Location) -> Mapping[str, Any]:
-    # Left on, this reports to a download counter even when the files are local.
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-    datasets.disable_progress_bars()
-    if location.endpoint:
-        datasets.config.HF_ENDPOINT = location.endpoint
     folder = Path(location.name)
     if (folder / "dataset_dict.json").exists() or (folder / "state.json").exists():
         saved = datasets.load_from_disk(location.name)
@@ -50,5 +76,5 @@ def _commit(location: Location) -> str | None:
     """Pin the revision, so that `run.json` can say exactly what was read."""
     if constants.HF_HUB_OFFLINE:
         return None
-    hub = HfApi(endpoint=location.endpoint, token=location.token)
+    hub = HfApi(endpoint=datasets.config.HF_ENDPOINT, token=location.token)
     return hub.dataset_info(location.name, revision=location.revision, timeout=30).sha
