@@ -30,7 +30,7 @@ class Contest(Struct, frozen=True):
 C = TypeVar("C", bound=Contest)
 
 
-class _PairRow(Struct):
+class PairRow(Struct):
     chosen: Turns
     rejected: Turns
     prompt: Turns | None = None
@@ -41,20 +41,37 @@ class _PairRow(Struct):
     split: str | None = field(name="__split__", default=None)
 
 
+class Source(Struct, frozen=True):
+    """Where version 1's rows come from."""
+
+    dataset: Dataset
+    split: str | None
+    splits_are_subsets: bool
+
+    @classmethod
+    def of(cls, dataset: Dataset | None, *, split: str | None, pref_sets: bool) -> "Source":
+        if dataset is None:
+            dataset = PRIOR_SETS if pref_sets else CORE_SET
+        split = split or ("filtered" if dataset == CORE_SET else None)
+        return cls(dataset, split, pref_sets or dataset in _PRIOR_SET_NAMES)
+
+    def item(self, row: Row[PairRow]) -> Item[Contest] | None:
+        """The row's pair, unless RewardBench leaves its split out."""
+        pair = row.value
+        subset = (self.splits_are_subsets and pair.split) or str(pair.subset or "default")
+        if self.splits_are_subsets and subset in _DROPPED_SPLITS:
+            return None
+        contest = Contest(_prompt(row), [_answer(row, "chosen"), _answer(row, "rejected")])
+        return contest_item(contest, subset, row.name(pair.id), row.origin)
+
+
 async def read_pairs(
     data: Data, dataset: Dataset | None, *, split: str | None, pref_sets: bool
 ) -> AsyncIterator[Item[Contest]]:
-    if dataset is None:
-        dataset = PRIOR_SETS if pref_sets else CORE_SET
-    splits_are_subsets = pref_sets or dataset in _PRIOR_SET_NAMES
-    split = split or ("filtered" if dataset == CORE_SET else None)
-    async for row in data.rows(dataset, _PairRow, split=split):
-        pair = row.value
-        subset = (splits_are_subsets and pair.split) or str(pair.subset or "default")
-        if splits_are_subsets and subset in _DROPPED_SPLITS:
-            continue
-        contest = Contest(_prompt(row), [_answer(row, "chosen"), _answer(row, "rejected")])
-        yield contest_item(contest, subset, row.name(pair.id), row.origin)
+    source = Source.of(dataset, split=split, pref_sets=pref_sets)
+    async for row in data.rows(source.dataset, PairRow, split=source.split):
+        if item := source.item(row):
+            yield item
 
 
 async def first(items: AsyncIterator[Item[C]], count: int) -> AsyncIterator[Item[C]]:
@@ -70,7 +87,7 @@ def contest_item(contest: C, subset: str, name: str, origin: str) -> Item[C]:
     return Item(f"{subset}/{name}", contest, subset=subset, group=group, origin=origin)
 
 
-def _prompt(row: Row[_PairRow]) -> list[Message]:
+def _prompt(row: Row[PairRow]) -> list[Message]:
     pair = row.value
     if isinstance(pair.chosen, list) and len(pair.chosen) > 1:
         return pair.chosen[:-1]
@@ -82,7 +99,7 @@ def _prompt(row: Row[_PairRow]) -> list[Message]:
     raise row.error("missing the field `prompt` (or `question`, or `input`)")
 
 
-def _answer(row: Row[_PairRow], name: str) -> str:
+def _answer(row: Row[PairRow], name: str) -> str:
     turns: Turns = getattr(row.value, name)
     if isinstance(turns, str):
         return turns
