@@ -95,7 +95,7 @@ class Ports:
         return f"{key}-{ordinal}"
 
     def _reusable(self, key: str, endpoint: str) -> Completion | None:
-        call = self._outlets.reusable.get(key) if self._outlets.reusable else None
+        call = self._outlets.reusable.get(key) if self._outlets.reusable is not None else None
         if call and call.reply and call.endpoint == endpoint:
             return replace(call.reply, usage=replace(call.reply.usage, cost=0.0))
         return None

@@ -85,7 +85,7 @@ def _named(model: str, benchmark: ChatBenchmark, needs: Needs, shared: Shared) -
         base_url=benchmark.base_url,
         provider=provider,
     )
-    opened = plugins.load("chat_models", _plugin_for(target.provider, provider))(spec)
+    opened = plugins.load("chat_models", plugin_for(target.provider, provider))(spec)
     member = Member(name=str(target), provider=target.provider, endpoint="")
     if isinstance(opened, Api):
         member.api, member.endpoint = opened, without_credentials(opened.url)
@@ -103,7 +103,7 @@ def _route(model: str, benchmark: ChatBenchmark, shared: Shared) -> Route:
     return target
 
 
-def _plugin_for(name: str, provider: Provider | None) -> str:
+def plugin_for(name: str, provider: Provider | None) -> str:
     if provider is None:
         return name
     # A table that names a built-in provider and no address only adds limits to it.

@@ -2,6 +2,7 @@
 """The entry point. A command is a module with a docstring, `configure` and `main`."""
 
 import argparse
+import errno
 import os
 import signal
 import sys
@@ -41,6 +42,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as in `engine show RUN | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    except OSError as error:  # a path that the user gave
+        say(f"engine: {error}")
+        return 3 if error.errno in (errno.ENOSPC, errno.EDQUOT) else 2
 
 
 def _dispatch(words: list[str]) -> int:

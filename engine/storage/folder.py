@@ -27,16 +27,17 @@ class _Reserved(Struct):
 
 
 class Folder(PassingJournal):
-    """Opening it takes the lock, mends torn lines and starts a new try. It blocks."""
+    """Opening it takes the lock and mends torn lines; with a selection, it starts a new try."""
 
-    def __init__(self, path: Path, manifest: Manifest, selection: Log) -> None:
+    def __init__(self, path: Path, manifest: Manifest, selection: Log | None) -> None:
         self.path = path
         self.manifest = manifest
         self._logs: dict[str, Log] = {}
         with ExitStack() as self._open:
             self._lock()
             try:
-                self._begin_try(selection)
+                if selection:
+                    self._begin_try(selection)
                 super().__init__(self.log("items.jsonl"), self.log("results.jsonl"))
                 self._calls = self.log("calls.jsonl")
             except OSError as error:

@@ -36,6 +36,10 @@ class Index(Generic[T]):
         except sqlite3.OperationalError as error:
             raise cannot_write("a temporary index", OSError(str(error))) from error
 
+    def __len__(self) -> int:
+        count: int = self._db.execute("SELECT count(*) FROM line").fetchone()[0]
+        return count
+
     def get(self, key: str) -> T | None:
         if self._is_empty:
             return None

@@ -7,9 +7,9 @@ from typing import Self
 import msgspec
 
 from engine.errors import InputError
-from engine.records import Summary
+from engine.records import Selected, Summary
 from engine.storage.index import Index
-from engine.storage.journal import Call, Results, index_calls
+from engine.storage.journal import Call, Results, index_calls, item_key
 from engine.storage.log import Log
 from engine.storage.manifest import read_manifest
 
@@ -26,9 +26,19 @@ class SavedRun:
     def __exit__(self, *_: object) -> None:
         self._open.close()
 
+    @property
+    def title(self) -> str:
+        model = self.manifest.options.get("model") or []
+        models = " + ".join([model] if isinstance(model, str) else model)
+        return f"{models or self.manifest.benchmark} ({self.path.resolve().name})"
+
     def results(self) -> Results:
         results = Results(self._log("items.jsonl"), self._log("results.jsonl"))
         return self._open.enter_context(closing(results))
+
+    def selection(self) -> Index[Selected]:
+        index = Index(self._log("items.jsonl"), Selected, Selected, item_key)
+        return self._open.enter_context(closing(index))
 
     def calls(self) -> Index[Call]:
         return self._open.enter_context(closing(index_calls(self._log("calls.jsonl"))))

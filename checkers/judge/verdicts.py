@@ -1,0 +1,126 @@
+"""The kinds of verdict: how each is asked for, read, combined and scored."""
+
+import math
+import re
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, Protocol
+
+from checkers.panel import plurality
+from engine.errors import InputError
+
+_DECORATION = " \t*_`\"'“”‘’«».!:()[]<>#\u200b\u200c\u200d\u2060\ufeff"
+_MARKER = re.compile(
+    r"\[\[([^\[\]\n]{1,200})\]\]|\b(?:verdict|rating|score)[*_ ]{0,4}[:=][*_\s]{0,8}([^\n]{1,200})",
+    re.IGNORECASE,
+)
+_NUMBER = r"(-?\d{1,9}(?:\.\d{1,9})?)(?: ?(?:/|out of) ?(\d{1,9}))?"
+_OPENING_NUMBER = re.compile(_NUMBER + r"(?![\d/]|[.,]\d| ?(?:-|–|to|or) ?\d)")
+_CLOSING_NUMBER = re.compile(r"(?:^|(?<=[^\w.,/–-]))(?<!\d to )(?<!\d or )" + _NUMBER + "$")
+
+
+class Kind(Protocol):
+    instruction: str
+
+    def read(self, answer: str) -> Any:
+        """The verdict in a reply, or `None`."""
+
+    def value_of(self, written: object) -> Any:
+        """The verdict that a label or a JSON value spells, or `None`."""
+
+    def combine(self, verdicts: Sequence[Any]) -> Any:
+        """The panel's verdict from its readable votes, or `None`."""
+
+    def score(self, verdict: Any) -> float: ...
+
+    def category(self, verdict: Any) -> str:
+        """What must be equal for a verdict to agree with a label."""
+
+
+def _final_marker(answer: str) -> str | None:
+    """What the last marker holds. Earlier ones are never a fallback: they are only mentions."""
+    found = _MARKER.findall(answer)
+    return "".join(found[-1]).strip(_DECORATION) if found else None
+
+
+def spelt(value: object) -> str:
+    """The same text for `true`, `True` and `TRUE`, and for 1, 1.0 and "1"."""
+    is_whole = isinstance(value, float) and value.is_integer()
+    return str(int(value) if is_whole else value).strip(_DECORATION).casefold()  # type: ignore[call-overload]
+
+
+class Choices:
+    """One of some names. The first is the one that earns credit."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = list(names)
+        self._by_spelling = {spelt(name): name for name in names}
+        if len(self._by_spelling) < max(len(names), 2) or "" in self._by_spelling:
+            raise InputError(f"`choices` needs two or more different names, not {self.names}")
+        self.instruction = (
+            f"End your reply with the line `Verdict: X`, where X is one of: {', '.join(names)}."
+        )
+
+    def read(self, answer: str) -> str | None:
+        if (marked := _final_marker(answer)) is not None:
+            return self.value_of(marked) or self._opening(marked)
+        last_line = answer.strip().rpartition("\n")[2]
+        return self.value_of(last_line) or self._opening(answer.strip())
+
+    def value_of(self, written: object) -> str | None:
+        return self._by_spelling.get(spelt(written))
+
+    def combine(self, verdicts: Sequence[str]) -> str | None:
+        return plurality(verdicts)
+
+    def score(self, verdict: str) -> float:
+        return float(verdict == self.names[0])
+
+    def category(self, verdict: str) -> str:
+        return verdict
+
+    def _opening(self, text: str) -> str | None:
+        """As in "Yes, because…", provided that no other choice is so much as mentioned."""
+        first, *rest = re.split(r"[,.;:!(\n]| [-–—] ", text, maxsplit=1)
+        choice, remainder = self.value_of(first), "".join(rest).casefold()
+        others = (spelling for spelling, name in self._by_spelling.items() if name != choice)
+        is_mixed = any(
+            re.search(rf"(?<!\w){re.escape(other)}(?!\w)", remainder) for other in others
+        )
+        return None if is_mixed else choice
+
+
+class Scale:
+    """A number within a range. A panel's is the mean, and the credit is its place in the range."""
+
+    def __init__(self, low: float, high: float) -> None:
+        if not -math.inf < low < high < math.inf:
+            raise InputError(f"`scale` must run from low to high, not from {low:g} to {high:g}")
+        self.low, self.high = low, high
+        self.instruction = (
+            f"End your reply with the line `Rating: N`, where N is from {low:g} to {high:g}."
+        )
+
+    def read(self, answer: str) -> float | None:
+        if (marked := _final_marker(answer)) is not None:
+            found = _OPENING_NUMBER.match(marked)
+        else:
+            found = _CLOSING_NUMBER.search(answer[-200:].rstrip(_DECORATION + "\r\n"))
+        is_on_our_scale = found and (found[2] is None or float(found[2]) == self.high)
+        return self.value_of(found[1]) if found and is_on_our_scale else None
+
+    def value_of(self, written: object) -> float | None:
+        try:
+            number = float(str(written))
+        except ValueError:
+            return None
+        return number if self.low <= number <= self.high else None
+
+    def combine(self, verdicts: Sequence[float]) -> float | None:
+        return fmean(verdicts) if verdicts else None
+
+    def score(self, verdict: float) -> float:
+        return (verdict - self.low) / (self.high - self.low)
+
+    def category(self, verdict: float) -> str:
+        return str(math.floor(verdict + 0.5))

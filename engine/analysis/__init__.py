@@ -1,0 +1,1 @@
+"""What can be learnt from finished runs, with no model."""

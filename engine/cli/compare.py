@@ -1,0 +1,84 @@
+"""Compare runs with the first, item by item.
+
+Intervals are clustered where items share a prompt, and widened for the number of comparisons.
+
+Example: engine compare runs/old runs/new --max-drop 0.02
+"""
+
+import argparse
+from contextlib import ExitStack
+from pathlib import Path
+
+from engine.analysis.compare import Comparison, Flips, compare
+from engine.cli.terminal import plain, print_json, print_table, say
+from engine.errors import InputError
+from engine.figures import percent
+from engine.records import Estimate
+from engine.storage.saved import SavedRun
+
+_GATES = {
+    "passed": "passed: a drop of more than {} points is ruled out",
+    "regression": "failed: found a regression of more than {} points",
+    "inconclusive": "failed: not enough data to rule out a drop of more than {} points",
+}
+
+
+def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    parser.add_argument("baseline", type=Path, metavar="BASELINE", help="A run's folder.")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="Runs on the same data.")
+    parser.add_argument(
+        "--max-drop",
+        type=float,
+        metavar="FRACTION",
+        help="Exit 1 unless a larger drop is ruled out. 0.02 is two points.",
+    )
+    parser.add_argument(
+        "--flips", type=int, default=20, metavar="N", help="Ids to list each way (default: 20)."
+    )
+    parser.add_argument("--json", action="store_true", help="Print JSON instead of tables.")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    max_drop = arguments.max_drop
+    if max_drop is not None and not 0 <= max_drop < 1:
+        raise InputError("--max-drop is a fraction from 0 to 1: two points are 0.02")
+    with ExitStack() as stack:
+        paths = (arguments.baseline, *arguments.runs)
+        baseline, *others = (stack.enter_context(SavedRun(path)) for path in paths)
+        comparisons = compare(baseline, others, arguments.flips)
+    for comparison in comparisons:
+        comparison.gate = None if max_drop is None else comparison.judge(max_drop)
+        if not arguments.json:
+            _print(comparison)
+        if comparison.gate:
+            say(f"{comparison.run}: the gate {_GATES[comparison.gate].format(percent(max_drop))}.")
+    if arguments.json:
+        print_json(comparisons)
+    return int(any(each.gate not in (None, "passed") for each in comparisons))
+
+
+def _print(comparison: Comparison) -> None:
+    c = comparison
+    scores = f"{c.run} ({percent(c.score)}) against {c.baseline} ({percent(c.baseline_score)})"
+    print(plain(f"{scores}, as the plain mean of {c.items:,} items\n"))
+    subsets = c.subsets if len(c.subsets) > 1 else {}
+    rows = [_row(name, figure) for name, figure in [("all", c.difference), *subsets.items()]]
+    print_table(["subset", "difference", "95% interval", "finding"], rows)
+    print()
+    for name, flips in (("Gained", c.gained), ("Lost", c.lost)):
+        print(plain(f"{name} {flips.count:,}{_listed(flips)}"))
+    for run, count in ((c.baseline, c.unfinished_in_baseline), (c.run, c.unfinished)):
+        if count:
+            print(plain(f"{run} is incomplete: {count:,} item(s) earn 0 for want of a result."))
+    print(flush=True)
+
+
+def _row(name: str, figure: Estimate) -> list[str]:
+    finding = "better" if figure.low > 0 else "worse" if figure.high < 0 else "unclear"
+    interval = f"{100 * figure.low:+.1f} to {100 * figure.high:+.1f}"
+    return [name, f"{100 * figure.value:+.2f}", interval, finding]
+
+
+def _listed(flips: Flips) -> str:
+    more = ", …" if flips.count > len(flips.ids) else ""
+    return f": {', '.join(flips.ids)}{more}" if flips.ids else ""

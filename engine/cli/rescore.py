@@ -1,0 +1,35 @@
+"""Score a run's saved replies again, with no request and no key.
+
+Example: engine rescore runs/a
+"""
+
+import argparse
+from pathlib import Path
+
+import anyio
+
+from engine.cli.terminal import print_json, say
+
+
+def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="A run's folder.")
+    parser.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    from engine.cli.tables import print_summary
+    from engine.rescore import Rescoring
+
+    rescoring = Rescoring(arguments.run)
+    summary = anyio.run(rescoring.run, backend_options={"use_uvloop": True})
+    say(f"{rescoring.changed:,} result(s) changed.")
+    if arguments.json:
+        print_json(summary)
+    else:
+        print_summary(summary.benchmark, arguments.run, summary)
+    if rescoring.unavailable:
+        say(
+            f"engine: {rescoring.unavailable:,} item(s) have no saved reply, or their rows have "
+            "changed, and were left as they are. Repeat the run's command to evaluate them."
+        )
+    return 0 if summary.complete and not rescoring.unavailable else 3

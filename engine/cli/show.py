@@ -1,0 +1,70 @@
+"""List a run's items, even while it is going.
+
+Examples:
+  engine show runs/a --failed --subset code
+  engine show runs/a --id code/6
+"""
+
+import argparse
+from itertools import islice
+from pathlib import Path
+from typing import get_args
+
+import msgspec
+
+from engine.analysis.items import explanation, has_failed
+from engine.cli.terminal import plain, print_json, say
+from engine.errors import InputError
+from engine.records import Result, Status
+from engine.storage.saved import SavedRun
+
+_EXCERPT = 70
+
+
+def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN", help="A run's folder.")
+    add("--failed", action="store_true", help="Items that were tried and earned less than 1.")
+    add("--status", action="extend", nargs="+", choices=get_args(Status), help="Only these.")
+    add(
+        "--unreadable", action="append_const", dest="status", const="unreadable", help="No verdict."
+    )
+    add("--subset", action="extend", nargs="+", metavar="NAME", help="Only these subsets.")
+    add("--id", action="extend", nargs="+", help="Only these items, in full.")
+    add("--limit", type=int, metavar="N", help="At most this many.")
+    add("--json", action="store_true", help="Print each result as one line of JSON.")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    if arguments.limit is not None and arguments.limit < 1:
+        raise InputError("--limit must be at least 1")
+    count = 0
+    with SavedRun(arguments.run) as run:
+        wanted = (result for result in run.results() if _is_wanted(result, arguments))
+        for result in islice(wanted, arguments.limit):
+            count += 1
+            if arguments.json:
+                print(msgspec.json.encode(result).decode())
+            elif arguments.id:
+                print_json(result)
+            else:
+                print(_line(result))
+    say(f"{count:,} item(s).")
+    return 0
+
+
+def _is_wanted(result: Result, arguments: argparse.Namespace) -> bool:
+    return (
+        (not arguments.failed or has_failed(result))
+        and (not arguments.status or result.status in arguments.status)
+        and (not arguments.subset or result.subset in arguments.subset)
+        and (not arguments.id or result.id in arguments.id)
+    )
+
+
+def _line(result: Result) -> str:
+    name = result.id + (f" #{result.attempt}" if result.attempt > 1 else "")
+    score = "-" if result.score is None else f"{result.score:.2f}"
+    text = " ".join(explanation(result).split())
+    excerpt = text if len(text) <= _EXCERPT else f"{text[:30]} … {text[33 - _EXCERPT :]}"
+    return plain(f"{name:<28} {result.status:<10} {score:>4}  {excerpt}".rstrip())
