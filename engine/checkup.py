@@ -15,7 +15,7 @@ from engine.calls.wire import Api
 from engine.core import Engine
 from engine.errors import EngineError, InputError, describe
 from engine.models import ModelSpec, Provider
-from engine.scheduling.gpus import GpuPool, visible_gpus
+from engine.scheduling.gpus import GpuPool, GpuShare, visible_gpus
 from engine.secrets import redact, without_credentials
 from engine.sweep import Sweep, plan_sweep, read_config
 from engine.tasks import gather
@@ -65,7 +65,7 @@ def _check_runs(sweep: Sweep) -> Iterator[Finding]:
 
 
 async def _check_provider(name: str, provider: Provider | None) -> Finding | None:
-    spec = ModelSpec(name="any", settings={}, gpus=GpuPool(()), provider=provider)
+    spec = ModelSpec(name="any", settings={}, gpus=GpuShare(GpuPool(())), provider=provider)
     if name in ("hf", "vllm") and not provider:  # the extras cover these
         return None
     try:

@@ -35,14 +35,14 @@ class Engine:
         holders_per_gpu: int = 1,
         providers: Mapping[str, Provider] | None = None,
         http_client: "httpx.AsyncClient | None" = None,
+        ray_address: str | None = None,
     ) -> None:
         _at_least_one(
             n_concurrent=n_concurrent, n_containers=n_containers, holders_per_gpu=holders_per_gpu
         )
         gpus = GpuPool(None if gpu_ids is None else [str(gpu) for gpu in gpu_ids], holders_per_gpu)
-        self._shared = Shared(
-            Slots(n_concurrent), Slots(n_containers), gpus, dict(providers or {}), http_client
-        )
+        slots = Slots(n_concurrent), Slots(n_containers)
+        self._shared = Shared(*slots, gpus, dict(providers or {}), http_client, ray_address)
 
     async def __aenter__(self) -> Self:
         return self

@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from engine.records import Usage
-from engine.scheduling.gpus import GpuPool
+from engine.scheduling.gpus import GpuShare
 
 Finish = Literal["stop", "length", "refusal"]
 
@@ -62,11 +62,19 @@ class ChatModel(Protocol):
     async def complete(self, request: ChatRequest) -> Completion: ...
 
 
+class Assessment(Struct, frozen=True):
+    """A score for each of an item's candidates, and what the model says of how it got them."""
+
+    scores: list[float]
+    detail: dict[str, Any] = {}
+
+
 class RewardModel(Protocol):
     """Scores a conversation that ends in the answer.
 
     A model that must see an item's candidates together may also have
     `async def score_together(self, conversations) -> Sequence[float]`, which is then used instead.
+    That may return an `Assessment`.
     """
 
     async def score(self, messages: Sequence[Message]) -> float: ...
@@ -95,6 +103,6 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
 
     name: str
     settings: Mapping[str, Any]
-    gpus: GpuPool
+    gpus: GpuShare
     base_url: str | None = None
     provider: Provider | None = None

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from engine.calls.senders import Sender
 from engine.errors import ItemError
-from engine.models import ChatRequest, Completion, Message, RewardModel
+from engine.models import Assessment, ChatRequest, Completion, Message, RewardModel
 from engine.records import FREE, Selected, digest
 from engine.sandbox import Sandbox
 from engine.scheduling.cpu import CpuPool
@@ -70,16 +70,20 @@ class Ports:
 
     async def score(self, conversations: Sequence[Sequence[Message]]) -> list[float]:
         """The reward model's score for each of this item's candidates."""
-        outlets, item = self._outlets, self._item
-        key = self._key(outlets.reward_name, conversations)
+        return (await self.assess(conversations)).scores
+
+    async def assess(self, conversations: Sequence[Sequence[Message]]) -> Assessment:
+        """As `score`, with whatever else the model reports."""
+        outlets, item, name = self._outlets, self._item, self._outlets.reward_name
+        key = self._key(name, conversations)
         if (earlier := outlets.journal.earlier_call(key)) and earlier.scores is not None:
-            return earlier.scores
-        scores = [float(score) for score in await _score(_there(outlets.reward), conversations)]
-        if not all(map(math.isfinite, scores)):
-            raise ItemError(f"{outlets.reward_name} gave a score that is not a number: {scores}")
-        call = Call(key, outlets.reward_name, "local", item.id, item.attempt, scores=scores)
+            return Assessment(earlier.scores, earlier.detail)
+        found = await _assess(_there(outlets.reward), conversations)
+        if not all(map(math.isfinite, found.scores)):
+            raise ItemError(f"{name} gave a score that is not a number: {found.scores}")
+        call = Call(key, name, "local", item.id, item.attempt, None, found.scores, found.detail)
         outlets.journal.add_call(call)
-        return scores
+        return found
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run a pure, CPU-bound function without holding up the event loop."""
@@ -101,11 +105,12 @@ class Ports:
         return None
 
 
-async def _score(model: RewardModel, conversations: Sequence[Sequence[Message]]) -> Sequence[float]:
+async def _assess(model: RewardModel, conversations: Sequence[Sequence[Message]]) -> Assessment:
     if together := getattr(model, "score_together", None):
-        scores: Sequence[float] = await together(conversations)
-        return scores
-    return await gather([model.score(messages) for messages in conversations])
+        found = await together(conversations)
+    else:
+        found = await gather([model.score(messages) for messages in conversations])
+    return found if isinstance(found, Assessment) else Assessment(list(map(float, found)))
 
 
 def _there(port: T | None) -> T:

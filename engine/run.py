@@ -1,5 +1,6 @@
 """One try of one run: check, evaluate what is not done yet, summarise."""
 
+import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, aclosing, asynccontextmanager, closing
 from functools import partial
@@ -12,6 +13,7 @@ from anyio.abc import TaskGroup
 from engine import intake, options, plugins
 from engine.benchmark import Benchmark
 from engine.calls.budget import Budget
+from engine.cluster import Cluster, Evaluates, Job
 from engine.control import Control
 from engine.data import Data
 from engine.errors import EngineError, InputError, RunStopped
@@ -30,6 +32,8 @@ from engine.wiring import Wiring
 Emit = Callable[[Result], Awaitable[None]]
 Entry = tuple[Item[Any], Selected]
 Pending = AsyncGenerator[Entry, None]
+
+log = logging.getLogger("engine")
 
 _SYNC_EVERY = 1.0
 
@@ -84,10 +88,10 @@ class Run:
             except EngineError as error:
                 self.control.stop(error)
             group.cancel_scope.cancel()
-        summary = None
         try:
             summary = await anyio.to_thread.run_sync(self._conclude)
         except RunStopped as error:
+            summary = error.summary
             self.control.stop(error)
         if isinstance(self.control.cause, RunStopped):
             self.control.cause.summary = summary
@@ -102,6 +106,7 @@ class Run:
     def _resolve(self) -> None:
         self.benchmark = benchmark = options.checked(self.benchmark)
         self._wiring = Wiring(benchmark, self._shared, self._resources)
+        self._cluster = self._find_cluster()
         self._manifest = Manifest(
             benchmark=plugins.name_of("benchmarks", type(benchmark)),
             options=options.recorded(benchmark),
@@ -109,6 +114,15 @@ class Run:
             models=[member.name for member in self._wiring.members],
             endpoints={member.name: [member.endpoint] for member in self._wiring.members},
         )
+
+    def _find_cluster(self) -> Cluster | None:
+        if self._shared.ray_address is None:
+            return None
+        if self._wiring.options.batch:
+            log.info("Batches gain nothing from a cluster, so this run stays on this machine.")
+            return None
+        cluster: Cluster = plugins.load("clusters", "ray")(self._shared.ray_address)
+        return cluster
 
     def _open_journal(self, selection: Log | None) -> None:
         self._note_data()
@@ -147,9 +161,15 @@ class Run:
             self.control.stop(error)
 
     @asynccontextmanager
-    async def _open_evaluator(self) -> AsyncIterator[Evaluator]:
-        async with self._wiring.open(self._journal, self.control, self.progress.planned) as outlets:
-            yield Evaluator(self.benchmark, outlets)
+    async def _open_evaluator(self) -> AsyncIterator[Evaluates]:
+        state = (self._journal, self.control, self.progress.planned)
+        if self._cluster:
+            job = Job(self.benchmark, self._wiring, self._shared, *state)
+            async with self._cluster.evaluator(job) as evaluator:
+                yield evaluator
+        else:
+            async with self._wiring.open(*state) as outlets:
+                yield Evaluator(self.benchmark, outlets)
 
     async def _pending(self) -> Pending:
         """The items that have no standing result. The others are passed on as they go by."""
@@ -172,7 +192,7 @@ class Run:
                 if self._emit:
                     await self._emit(earlier)
 
-    async def _settle(self, evaluator: Evaluator, entry: Entry) -> None:
+    async def _settle(self, evaluator: Evaluates, entry: Entry) -> None:
         if self.control.cause:
             return
         try:

@@ -23,14 +23,16 @@ class Shared:
         gpus: GpuPool,
         providers: Mapping[str, Provider],
         http_client: Any,
+        ray_address: str | None = None,
     ) -> None:
         self.requests = requests
         self.containers = containers
         self.gpus = gpus
         self.providers = providers
+        self.http_client = http_client
+        self.ray_address = ray_address
         self.lanes: defaultdict[tuple[str, str], Lane] = defaultdict(Lane)
         self._limits: dict[tuple[object, ...], Limits] = {}
-        self._http_client = http_client
         self._transports: dict[str, Transport] = {}
         self._opening = anyio.Lock()
 
@@ -44,7 +46,7 @@ class Shared:
     async def transport(self, api: Api) -> Transport:
         if api.client is not None:
             return await _open_transport("sdk", api.client)
-        name, *client = ("httpx", self._http_client) if self._http_client else (api.transport,)
+        name, *client = ("httpx", self.http_client) if self.http_client else (api.transport,)
         async with self._opening:
             if name not in self._transports:
                 self._transports[name] = await _open_transport(name, *client)

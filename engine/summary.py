@@ -8,6 +8,7 @@ from functools import partial
 from msgspec.structs import asdict
 
 from engine.benchmark import Benchmark, Finished
+from engine.errors import RunStopped
 from engine.intake import items_in_thread
 from engine.records import FREE, Counts, Result, Summary
 from engine.storage.folder import Folder
@@ -52,12 +53,20 @@ def conclude(benchmark: Benchmark, manifest: Manifest, journal: PassingJournal) 
             replace_json(folder / "run.json", manifest)
             replace_json(folder / "summary.json", summary)
         try:
-            benchmark.finish(
-                Finished(folder, summary, results, partial(items_in_thread, benchmark))
+            _finish(
+                benchmark, Finished(folder, summary, results, partial(items_in_thread, benchmark))
             )
-        except OSError as error:
-            raise cannot_write(error.filename or folder, error) from error
+        except RunStopped as stopped:
+            stopped.summary = summary
+            raise
     return summary
+
+
+def _finish(benchmark: Benchmark, run: Finished) -> None:
+    try:
+        benchmark.finish(run)
+    except OSError as error:
+        raise cannot_write(error.filename or run.folder, error) from error
 
 
 def summarize(benchmark: Benchmark, manifest: Manifest, results: Iterable[Result]) -> Summary:

@@ -30,6 +30,9 @@ class Settings(Struct, kw_only=True, frozen=True):
         str | list[int | str] | None, Option("The GPUs to use, as 0,1 (default: all visible).")
     ] = None
     holders_per_gpu: Annotated[Count, Option("Tasks that may share one GPU.")] = 1
+    ray_address: Annotated[
+        str | None, Option("Evaluate on this running Ray cluster: HOST:PORT, or auto.")
+    ] = None
 
     def engine_arguments(self) -> dict[str, Any]:
         listed = [self.gpu_ids] if isinstance(self.gpu_ids, str) else self.gpu_ids

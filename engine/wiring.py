@@ -34,10 +34,10 @@ class Wiring:
     def __init__(self, benchmark: Benchmark, shared: Shared, resources: ExitStack) -> None:
         self._shared = shared
         self._resources = resources
-        self._needs = needs = benchmark.needs()
+        self.needs = needs = benchmark.needs()
         self.options = benchmark if isinstance(benchmark, ChatBenchmark) else ChatBenchmark()
         self.members = resolve_chat(self.options, needs, shared)
-        self._reward = resolve_reward(needs, shared)
+        self.reward = resolve_reward(needs, shared)
         self._sandbox: Callable[[SandboxSpec], AbstractAsyncContextManager[Sandbox]] | None
         self._sandbox = plugins.load("sandboxes", needs.sandbox) if needs.sandbox else None
         self.reusable = None
@@ -73,12 +73,12 @@ class Wiring:
                 )
                 for member in self.members
             ]
-            if self._reward:
-                outlets.reward_name = label(self._needs.reward)
-                outlets.reward = await enter(self._reward)
+            if self.reward:
+                outlets.reward_name = label(self.needs.reward)
+                outlets.reward = await enter(self.reward)
             if self._sandbox:
                 outlets.sandbox = await enter(self._open_sandbox(stack))
-            if self._needs.compute:
+            if self.needs.compute:
                 outlets.cpu = await enter(open_cpu_pool(planned))
             control.window.size = max(wanted)
             yield outlets
@@ -92,6 +92,14 @@ class Wiring:
                 await pick_up(member, entry, self._till(member, folder), folder)
             await anyio.to_thread.run_sync(folder.index_calls)
 
+    async def paced(
+        self, member: Member, journal: Journal, control: Control, via: ChatModel | None = None
+    ) -> Paced:
+        """A remote model under the run's limits. `via` makes each attempt, if it is given."""
+        gate, till = self._gate(member), self._till(member, journal)
+        model = via or await self._remote(member, gate)
+        return Paced(member.name, model, gate, till, control, self.options.max_retries)
+
     def _till(self, member: Member, journal: Journal) -> Till:
         return Till(member.price, self._budgets, journal.add_reservation)
 
@@ -99,17 +107,15 @@ class Wiring:
     async def _sender(
         self, member: Member, journal: Journal, control: Control
     ) -> AsyncIterator[Sender]:
-        till = self._till(member, journal)
         if member.local:
             async with member.local as model:
                 yield Local(model)
         elif self.options.batch:
+            till = self._till(member, journal)
             async with open_batched(member, till, journal, control) as batched:
                 yield batched
         else:
-            gate = self._gate(member)
-            model = await self._remote(member, gate)
-            yield Paced(member.name, model, gate, till, control, self.options.max_retries)
+            yield await self.paced(member, journal, control)
 
     async def _remote(self, member: Member, gate: Gate) -> ChatModel:
         if member.own:
@@ -128,5 +134,5 @@ class Wiring:
     def _open_sandbox(self, stack: AsyncExitStack) -> AbstractAsyncContextManager[Sandbox]:
         assert self._sandbox
         share = stack.enter_context(self._shared.containers.share())
-        settings = {**self._needs.settings, **self._needs.hardware}
+        settings = {**self.needs.settings, **self.needs.hardware}
         return self._sandbox(SandboxSpec(slots=share, gpus=self._shared.gpus, settings=settings))

@@ -74,7 +74,7 @@ class AnthropicCodec:
         self._model = model
 
     def encode(self, request: ChatRequest) -> bytes:
-        system = [message.content for message in request.messages if message.role == "system"]
+        system = [m.content for m in request.messages if m.role == "system" and m.content]
         output: dict[str, Any] = {}
         if request.reasoning_effort:
             output["effort"] = request.reasoning_effort

@@ -93,9 +93,10 @@ class OpenAICodec:
         self._newer_cap_field = self._first_cap_field = newer_cap_field
 
     def encode(self, request: ChatRequest) -> bytes:
+        first, *rest = messages = request.messages
         body = _Request(
             self._model,
-            request.messages,
+            rest if first.role == "system" and not first.content else messages,
             request.temperature,
             request.top_p,
             request.reasoning_effort,

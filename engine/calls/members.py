@@ -17,6 +17,7 @@ from engine.errors import InputError
 from engine.models import ChatModel, ModelSpec, Provider, RewardModel
 from engine.options import label
 from engine.records import digest
+from engine.scheduling.gpus import GpuShare
 from engine.secrets import without_credentials
 from engine.shared import Shared
 
@@ -39,8 +40,9 @@ class Member(Struct, kw_only=True):
 
 def resolve_chat(benchmark: ChatBenchmark, needs: Needs, shared: Shared) -> list[Member]:
     """This imports adapters, so call it off the event loop."""
+    gpus = GpuShare(shared.gpus)
     members = [
-        _named(model, benchmark, needs, shared) if isinstance(model, str) else _own(model)
+        _named(model, benchmark, needs, shared, gpus) if isinstance(model, str) else _own(model)
         for model in needs.chat
     ]
     if benchmark.base_url and len(providers := {member.provider for member in members}) > 1:
@@ -70,18 +72,20 @@ def resolve_reward(needs: Needs, shared: Shared) -> AbstractAsyncContextManager[
     if not isinstance(needs.reward, str):
         return nullcontext(_with_method(needs.reward, "score"))
     target = route(needs.reward, plugins.names("reward_models"), "hf")
-    spec = ModelSpec(name=target.name, settings=_settings(needs), gpus=shared.gpus)
+    spec = ModelSpec(name=target.name, settings=_settings(needs), gpus=GpuShare(shared.gpus))
     plugin: RewardPlugin = plugins.load("reward_models", target.provider)
     return plugin(spec)
 
 
-def _named(model: str, benchmark: ChatBenchmark, needs: Needs, shared: Shared) -> Member:
+def _named(
+    model: str, benchmark: ChatBenchmark, needs: Needs, shared: Shared, gpus: GpuShare
+) -> Member:
     target = _route(model, benchmark, shared)
     provider = shared.providers.get(target.provider)
     spec = ModelSpec(
         name=target.name,
         settings=_settings(needs),
-        gpus=shared.gpus,
+        gpus=gpus,
         base_url=benchmark.base_url,
         provider=provider,
     )

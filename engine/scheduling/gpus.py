@@ -3,14 +3,16 @@
 import os
 import re
 import subprocess
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from functools import cached_property
-from itertools import takewhile
+from itertools import chain, takewhile
 
-from engine.errors import ItemError
+from engine.errors import InputError, ItemError
 from engine.tasks import Signal
+
+Gpus = tuple[str, ...]
 
 _GPU_ID = re.compile(r"\d+|(GPU|MIG)-\S+")
 
@@ -38,7 +40,7 @@ class GpuPool:
     def __init__(self, ids: Sequence[str] | None = None, holders_per_gpu: int = 1) -> None:
         self._given = ids
         self._holders_per_gpu = holders_per_gpu
-        self._holders: dict[str, int] = {}
+        self._holders: Counter[str] = Counter()
         self._line: deque[object] = deque()
         self._changed = Signal()
 
@@ -49,35 +51,84 @@ class GpuPool:
 
     def check(self, count: int) -> None:
         """Raise `ItemError` if a lease of `count` could never be granted."""
-        if count > len(self.ids):
-            raise ItemError(f"needs {count} GPU(s), and {len(self.ids)} can be used; see --gpu-ids")
+        if shortage := self.shortage([count]):
+            raise ItemError(shortage)
 
     @asynccontextmanager
-    async def lease(self, count: int) -> AsyncIterator[tuple[str, ...]]:
+    async def lease(self, count: int) -> AsyncIterator[Gpus]:
         """Hold `count` GPUs. Asking for more than exist raises `ItemError` at once."""
-        leased = await self._acquire(count) if count else ()
-        try:
+        async with self.lease_together([count]) as [leased]:
             yield leased
+
+    @asynccontextmanager
+    async def lease_together(self, counts: Sequence[int]) -> AsyncIterator[list[Gpus]]:
+        """Several leases that all begin at the same moment."""
+        leases: list[Gpus] = await self._acquire(counts) if any(counts) else [()] * len(counts)
+        try:
+            yield leases
         finally:
-            for gpu in leased:
-                self._holders[gpu] -= 1
+            self._holders.subtract(chain(*leases))
             self._changed.notify()
 
-    async def _acquire(self, count: int) -> tuple[str, ...]:
-        self.check(count)
+    def shortage(self, counts: Sequence[int]) -> str | None:
+        """Why these leases could never be held together, if that is so."""
+        if self._place(counts, Counter()) is not None:
+            return None
+        return f"needs {sum(counts)} GPU(s), and {len(self.ids)} can be used; see --gpu-ids"
+
+    async def _acquire(self, counts: Sequence[int]) -> list[Gpus]:
+        if shortage := self.shortage(counts):
+            raise ItemError(shortage)
         ticket = object()
         self._line.append(ticket)
         try:
-            while self._line[0] is not ticket or len(free := self._free()) < count:
+            while self._line[0] is not ticket or not (
+                leases := self._place(counts, self._holders.copy())
+            ):
                 await self._changed.wait()
         finally:
             self._line.remove(ticket)
             self._changed.notify()
-        for gpu in free[:count]:
-            self._holders[gpu] += 1
-        return tuple(free[:count])
+        self._holders.update(chain(*leases))
+        return leases
 
-    def _free(self) -> list[str]:
-        """Those with room for one more holder, the least busy first."""
-        by_load = sorted(self.ids, key=lambda gpu: self._holders.setdefault(gpu, 0))
-        return [gpu for gpu in by_load if self._holders[gpu] < self._holders_per_gpu]
+    def _place(self, counts: Sequence[int], load: Counter[str]) -> list[Gpus] | None:
+        """The least busy GPUs for each lease, if there is room for all."""
+        leases = []
+        for count in counts:
+            by_load = sorted(self.ids, key=load.__getitem__)
+            free = [gpu for gpu in by_load if load[gpu] < self._holders_per_gpu]
+            if len(free) < count:
+                return None
+            leases.append(tuple(free[:count]))
+            load.update(free[:count])
+        return leases
+
+
+class GpuShare:
+    """What one run's models lease through.
+
+    Each calls `lease` while it is checked. The first to enter takes the GPUs of all, so that an
+    ensemble never holds some while it waits for the rest.
+    """
+
+    def __init__(self, pool: GpuPool) -> None:
+        self._pool = pool
+        self._counts: list[int] = []
+        self._held: list[Gpus] = []
+
+    @property
+    def ids(self) -> Gpus:
+        return self._pool.ids
+
+    def lease(self, count: int) -> AbstractAsyncContextManager[Gpus]:
+        self._counts.append(count)
+        if shortage := self._pool.shortage(self._counts):
+            raise InputError(f"the run {shortage}, --num-gpus and --holders-per-gpu")
+        return self._hold(len(self._counts) - 1)
+
+    @asynccontextmanager
+    async def _hold(self, turn: int) -> AsyncIterator[Gpus]:
+        async with self._pool.lease_together(self._counts[len(self._held) :]) as leases:
+            self._held += leases
+            yield self._held[turn]

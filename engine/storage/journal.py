@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from operator import attrgetter
+from typing import Any
 
 from msgspec import Struct
 
@@ -21,6 +22,7 @@ class Call(Struct, frozen=True, omit_defaults=True):
     attempt: int | None = None
     reply: Completion | None = None
     scores: list[float] | None = None
+    detail: dict[str, Any] = {}
 
 
 class BatchEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -12,19 +12,8 @@ from aiohttp import web
 from checkers import RewardBenchGen
 from engine import Engine, RunStopped
 from tests.support import pairs, read_jsonl
+from tests.support.judging import first, judge
 from tests.support.provider import CUT, RESET, completion, failure, longer_wins, message, user_text
-
-
-async def judge(provider, rows, model="openai/m", out=None, n_concurrent=8, **options):
-    benchmark = RewardBenchGen(model=model, dataset=rows, base_url=provider.url, **options)
-    async with Engine(n_concurrent) as engine:
-        return await engine.run(benchmark, out=out)
-
-
-def first(*replies):
-    """Give these replies, and behave from then on."""
-    queue = list(replies)
-    return lambda body: queue.pop(0) if queue else longer_wins(body)
 
 
 @pytest.mark.parametrize(
