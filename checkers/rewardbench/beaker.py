@@ -82,7 +82,7 @@ def _job(template: Mapping[str, Any], run: Mapping[str, Any]) -> dict[str, Any]:
     job["description"] = task["name"] = f"{title.strip('-.')}-{digest(run)[:8]}"
     task["arguments"] = [_command(run, PurePosixPath(task["result"]["path"]))]
     if "num_gpus" in run:
-        task.setdefault("resources", {})["gpuCount"] = int(run["num_gpus"])
+        task.setdefault("resources", {})["gpuCount"] = run["num_gpus"]
     return job
 
 

@@ -124,8 +124,8 @@ def _options(
             raise _BadKey(key, unknown("key", str(key), {*spellings, *passed_over}))
         if name == "torch_dtype" and isinstance(value, str):
             value = value.removeprefix("torch.")
-        _checked(options.fields(kind)[name], key, value)
-        yield name, value
+        checked = _checked(options.fields(kind)[name], key, value)
+        yield name, checked if isinstance(checked, int | float) else value
 
 
 def _checked(field: options.Field, key: object, value: object) -> Any:

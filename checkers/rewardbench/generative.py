@@ -34,7 +34,8 @@ class RewardBenchGen(Judged, kw_only=True, frozen=True):
 
     @property
     def _default_set(self) -> str:
-        return pairs.PRIOR_SETS if self.pref_sets else pairs.CORE_SET
+        source = pairs.Source.of(self.dataset, split=None, pref_sets=self.pref_sets)
+        return pairs.PRIOR_SETS if source.splits_are_subsets else pairs.CORE_SET
 
     def _score(self, results: Iterable[Result]) -> Scores:
         ours, theirs = Credits(), Credits()

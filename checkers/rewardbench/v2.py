@@ -26,7 +26,7 @@ class _Row(Struct):
     rejected: str | list[str]
     id: int | float | str | None = None
     subset: str | int | None = None
-    num_correct: int | None = None
+    num_correct: int | float | str | None = None
 
 
 async def read_rows(
@@ -55,8 +55,9 @@ def _contest(row: Row[_Row]) -> BestOf:
     for name, value in (("prompt", prompt), ("chosen", chosen), ("rejected", rejected)):
         if not value:
             raise row.error(f"`{name}` is an empty list")
-    if fields.num_correct not in (None, len(chosen)):
-        raise row.error(f"`num_correct` is {fields.num_correct}, but `chosen` holds {len(chosen)}")
+    stated = str(fields.num_correct).removesuffix(".0")  # tables turn 2 into 2.0, and none into NaN
+    if stated.isdecimal() and int(stated) != len(chosen):
+        raise row.error(f"`num_correct` is {stated}, but `chosen` holds {len(chosen)}")
     return BestOf(prompt, [*chosen, *rejected], len(chosen))
 
 

@@ -25,7 +25,8 @@ class Reader(NamedTuple):
 
 
 def _markers(pattern: str) -> Callable[[str, str], list[str]]:
-    find = re.compile(pattern, re.ASCII | re.MULTILINE).findall
+    # Compiled on first use, as a run needs only one of them and start-up counts.
+    find = partial(re.findall, f"(?am){pattern}")
     return lambda answer, letters: [
         letter for found in find(answer) if (letter := found.upper()) in letters
     ]
@@ -96,18 +97,17 @@ READERS: Mapping[str, Reader] = {
     "Atla": Reader(_markers(_ATLA), _first_result),
 }
 
-_CLOSING_NUMBER = re.compile(
-    r"(?<![A-Za-z\d\-\u2212\u2013])(\d+(?:[.,]\d+)?)"
+_CLOSING_NUMBER = (
+    r"(?i)(?<![A-Za-z\d\-\u2212\u2013])(\d+(?:[.,]\d+)?)"
     r"(?:[\s*_\])]*(?:/|out of)[\s*_]*(\d+))?"
-    r"(?:</\w+>|[^\w%]|_)*\Z",
-    re.IGNORECASE,
+    r"(?:</\w+>|[^\w%]|_)*\Z"
 )
 _CLOSING_CHARACTERS = 80
 
 
 def rating(answer: str) -> float | None:
     """The closing number, if it is on the scale of 1 to 10."""
-    found = _CLOSING_NUMBER.search(answer.rstrip()[-_CLOSING_CHARACTERS:])
+    found = re.search(_CLOSING_NUMBER, answer.rstrip()[-_CLOSING_CHARACTERS:])
     if not found or found[2] not in (None, "10"):
         return None
     value = float(found[1].replace(",", "."))

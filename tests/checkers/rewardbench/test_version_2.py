@@ -141,6 +141,12 @@ async def test_a_bad_row_is_named_before_any_call(change, problem):
     assert not judge.requests
 
 
+async def test_a_count_that_went_through_a_table_is_accepted():
+    rows = [four(n) | {"num_correct": count} for n, count in enumerate([1.0, "1", float("nan")])]
+    summary, _ = await run(RewardBench2Gen(model=Scripted(knowing), dataset=rows))
+    assert summary.counts.scored == 3
+
+
 def test_the_references_command_on_real_ties_rows(provider, shared_data):
     data = shared_data / "rewardbench/v2_ties_sample.jsonl"
     right = {(row["prompt"], answer) for row in read_jsonl(data) for answer in row["chosen"]}
