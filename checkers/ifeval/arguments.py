@@ -1,0 +1,106 @@
+"""An instruction's kwargs, checked against the signature of its rule."""
+
+import inspect
+import math
+import re
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from typing import Annotated, Any, Literal, get_type_hints
+
+import msgspec
+from msgspec import Meta
+
+from checkers.ifeval.detection import DETECTABLE
+from engine.errors import unknown
+
+Relation = Literal["less than", "at least"]
+Letter = Annotated[str, Meta(min_length=1, max_length=1)]
+
+
+class Phrase(str):
+    """Text that is not blank. A subclass refuses more."""
+
+    def validate(self) -> None:
+        if not self.strip():
+            raise ValueError("is blank")
+
+
+class Pattern(Phrase):
+    """Read as a regular expression, as the references read it."""
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.isalnum():
+            _compiles(self.strip(), rf"\b{self}\b")
+
+
+class Marker(Phrase):
+    """A pattern once it is in lower case."""
+
+    def validate(self) -> None:
+        super().validate()
+        _compiles(self.strip().lower())
+
+
+class LanguageCode(Phrase):
+    def validate(self) -> None:
+        if self not in DETECTABLE:
+            raise unknown("language", self, DETECTABLE)
+
+
+Patterns = Annotated[list[Pattern], Meta(min_length=1)]
+
+
+def _compiles(*patterns: str) -> None:
+    try:
+        for pattern in patterns:
+            re.compile(pattern)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"{patterns[0]!r} is not a valid regular expression ({error})") from None
+
+
+def _to_phrase(kind: type, value: object) -> object:
+    if not issubclass(kind, Phrase):
+        return value
+    if not isinstance(value, str):
+        raise TypeError(f"Expected `str`, got `{type(value).__name__}`")
+    phrase = kind(value)
+    phrase.validate()
+    return phrase
+
+
+def without_nulls(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Tables give every instruction every kwarg, with null or NaN for those that it lacks."""
+    return {
+        name: value
+        for name, value in (kwargs or {}).items()
+        if value is not None and not (isinstance(value, float) and math.isnan(value))
+    }
+
+
+class Signature:
+    """What a rule takes after the text: typed kwargs and, if it asks, the language's processor."""
+
+    def __init__(self, rule: Callable[..., object]) -> None:
+        _, *parameters = inspect.signature(rule).parameters.values()
+        hints = get_type_hints(rule, include_extras=True) if inspect.isroutine(rule) else {}
+        named = [each for each in parameters if each.kind is not each.VAR_KEYWORD]
+        self.takes_processor = any(each.name == "processor" for each in named)
+        self._takes_any = len(named) < len(parameters)
+        fields = [_field(each, hints) for each in named if each.name != "processor"]
+        self._kind = msgspec.defstruct(
+            "Kwargs", fields, kw_only=True, forbid_unknown_fields=not self._takes_any
+        )
+
+    def checked(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Raises `ValueError`. A whole number may come as 3.0 or "3", as tables write it."""
+        converted = msgspec.convert(kwargs, self._kind, strict=False, dec_hook=_to_phrase)
+        return {name: getattr(converted, name, value) for name, value in kwargs.items()}
+
+
+def _field(parameter: inspect.Parameter, hints: Mapping[str, Any]) -> Any:
+    field = (parameter.name, hints.get(parameter.name, Any))
+    return field if parameter.default is parameter.empty else (*field, None)
+
+
+signature_of = lru_cache(maxsize=256)(Signature)

@@ -1,0 +1,206 @@
+"""IFEval as a benchmark of the engine."""
+
+import logging
+import os
+import pkgutil
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from contextlib import aclosing
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import anyio.lowlevel
+from msgspec.structs import replace
+
+from checkers.ifeval import outcomes, prompts
+from checkers.ifeval.config import read_options
+from checkers.ifeval.examples import DEFAULT_SET, PromptRow, default_file
+from checkers.ifeval.prompts import Task
+from checkers.ifeval.registry import (
+    InstructionRegistry,
+    fingerprint,
+    instruction_registry,
+    ru_instruction_registry,
+)
+from checkers.ifeval.results import summarize, write_pass_at_k_files, write_plain_files
+from checkers.ifeval.tally import Credit, pass_at_k_credits
+from checkers.ifeval.verdicts import Verdict, grade_twice
+from engine.benchmark import Finished, Needs
+from engine.chat_benchmark import ChatBenchmark
+from engine.data import Data, Dataset
+from engine.errors import InputError, describe
+from engine.models import Completion, Message
+from engine.options import Count, Option
+from engine.ports import Ports
+from engine.records import Item, Outcome, Result, Scores
+
+log = logging.getLogger("engine")
+
+_ITEMS_PER_TURN = 32
+
+
+class IFEval(ChatBenchmark, kw_only=True, frozen=True):
+    """IFEval: whether responses follow instructions that a program can verify.
+
+    Examples:
+      engine run ifeval --responses responses.jsonl
+      engine run ifeval --model openai/gpt-4.1 --language ru --samples 4 --pass-k 2
+    """
+
+    dataset: Annotated[
+        Dataset | None,
+        Option(
+            "The prompts: a Hub id or a file (default: the language's set).",
+            "input",
+            flags=("--input_data",),
+            written=str | None,
+        ),
+    ] = None
+    responses: Annotated[
+        Dataset | None,
+        Option(
+            "Saved responses to score, instead of a model's.",
+            "input",
+            flags=("--input_response_data",),
+            written=str | None,
+        ),
+    ] = None
+    language: Annotated[Literal["en", "ru"], Option("The language of the prompts.")] = "en"
+    registry: Annotated[
+        InstructionRegistry | str | None,
+        Option("Your own instructions or language, as MODULE:NAME.", "input", written=str | None),
+    ] = None
+    samples: Annotated[Count, Option("Responses to generate for each prompt.", "operation")] = 1
+    pass_k: Annotated[Count | None, Option("Add smoothed pass@N.", "operation")] = None
+    pass_k_hard: Annotated[bool, Option("Add whether any sample passes.", "operation")] = False
+    output_dir: Annotated[
+        Path | None, Option("For the original's files (default: the run's folder).", "operation")
+    ] = None
+    verbose: Annotated[bool, Option("Say why each instruction fails.", "operation")] = False
+    legacy: Annotated[bool, Option("Ignored, as in the original.", "operation")] = False
+
+    @classmethod
+    def options_in(cls, config: Path) -> dict[str, Any] | None:
+        return None if config.suffix.lower() == ".toml" else read_options(config)
+
+    def needs(self) -> Needs:
+        self._check_source()
+        if self.output_dir:
+            _check_writable(self.output_dir)
+        if self.members:
+            _try_out(self._registry)
+        self._own_code  # noqa: B018 - reads files, so not on the event loop
+        return replace(super().needs(), compute=True)
+
+    async def items(self, data: Data) -> AsyncIterator[Item[Task]]:
+        async with aclosing(self._items(data)) as items:
+            count = 0
+            async for item in items:
+                yield item
+                if (count := count + 1) % _ITEMS_PER_TURN == 0:  # one row can make hundreds
+                    await anyio.lowlevel.checkpoint()
+
+    def _items(self, data: Data) -> AsyncGenerator[Item[Task], None]:
+        if self.dataset is None:
+            rows = data.rows(DEFAULT_SET, PromptRow, **default_file(self.language))
+        else:
+            rows = data.rows(self.dataset, PromptRow)
+        checked = prompts.checked_prompts(rows, self._registry, self.limit)
+        if self.responses is None:
+            return prompts.to_generate(checked, self.samples, self._own_code)
+        join = prompts.Join(
+            responses=self.responses,
+            own_code=self._own_code,
+            pass_k=self.pass_k,
+            prefer_list=bool(self._pass_at_k),
+            is_whole=not self.limit,
+        )
+        return join.items(checked, data)
+
+    def limited(self, items: AsyncIterator[Item[Task]], limit: int) -> AsyncIterator[Item[Task]]:
+        """The limit counts prompts, not samples, so `items` has applied it."""
+        return items
+
+    async def evaluate(self, item: Item[Task], ports: Ports) -> Outcome:
+        task = item.data
+        if task.missing:
+            return outcomes.unanswered(task)
+        if task.temperature is None:
+            reply = Completion(task.response or "")
+        else:
+            question = Message("user", task.example.prompt)
+            reply = await ports.complete(self.request([question], temperature=task.temperature))
+        ours, theirs = await ports.compute(grade_twice, task.example, reply.text, self._registry)
+        if self.verbose:
+            _explain(item, ours)
+        return outcomes.answered(task, reply, ours, theirs)
+
+    def summarize(self, results: Iterable[Result]) -> Scores:
+        hard = self.pass_k_hard or self.samples > 1
+        return summarize(results, pass_at_k_credits(self.pass_k, hard=hard))
+
+    def finish(self, run: Finished) -> None:
+        if (folder := self.output_dir or run.folder) is None:
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        if self._pass_at_k:
+            write_pass_at_k_files(run.results, self._pass_at_k, folder)
+        else:
+            write_plain_files(run.results, folder)
+
+    @property
+    def _pass_at_k(self) -> dict[str, Credit]:
+        return pass_at_k_credits(self.pass_k, hard=self.pass_k_hard)
+
+    @cached_property
+    def _registry(self) -> InstructionRegistry:
+        if self.registry is None:
+            return ru_instruction_registry if self.language == "ru" else instruction_registry
+        found = _imported(self.registry) if isinstance(self.registry, str) else self.registry
+        if not isinstance(found, InstructionRegistry):
+            raise InputError(f"`registry` must be an InstructionRegistry, not {found!r}")
+        return found
+
+    @cached_property
+    def _own_code(self) -> str:
+        return fingerprint(self._registry)
+
+    def _check_source(self) -> None:
+        if bool(self.members) == (self.responses is not None):
+            raise InputError("give either `responses` to score, or a `model` to generate them")
+        if len(self.members) > 1:
+            raise InputError("ifeval takes one `model`; to compare several, use a [run.matrix]")
+        if self.samples > 1 and not self.members:
+            raise InputError("`samples` is for a model; saved samples go in a `responses` list")
+        if self.members and (self.pass_k or 1) > self.samples:
+            raise InputError(f"`pass_k` is {self.pass_k}, but `samples` is {self.samples}")
+
+
+def _imported(name: str) -> object:
+    try:
+        return pkgutil.resolve_name(name)
+    except Exception as error:  # the module is the user's, and can raise anything
+        advice = "write MODULE:NAME, with the module installed or on PYTHONPATH"
+        raise InputError(f"`registry` {name!r}: {describe(error)}; {advice}") from error
+
+
+def _try_out(registry: InstructionRegistry) -> None:
+    """Load the language's data, so that a fault in it shows before a response is paid for."""
+    language = registry.processor
+    try:
+        for method in (language.word_tokenize, language.lemmatize, language.detect_language):
+            method("Да. Yes.")
+    except Exception as error:
+        raise InputError(f"{type(language).__name__} does not work: {describe(error)}") from error
+
+
+def _check_writable(folder: Path) -> None:
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"`output_dir`: {nearest} is not a folder that can be written to")
+
+
+def _explain(item: Item[Task], verdict: Verdict) -> None:
+    for name, reason in zip(item.data.example.instruction_id_list, verdict.reasons, strict=True):
+        if reason:
+            log.info("%s (sample %d) fails %s: %s", item.id, item.attempt, name, reason)

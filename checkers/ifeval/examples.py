@@ -1,0 +1,69 @@
+"""Prompts with their instructions, in each layout that the public sets use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from checkers.ifeval.arguments import without_nulls
+from engine.errors import InputError, unknown
+
+DEFAULT_SET = "kaleinaNyan/instruction-following-eval"
+_DEFAULT_FILES = {"en": "en.jsonl", "ru": "ru.jsonl"}
+
+Key = int | float | str | None
+
+
+@dataclass
+class InputExample:
+    """A prompt, with one mapping of kwargs for each of its instructions."""
+
+    instruction_id_list: list[str]
+    prompt: str
+    kwargs: list[dict[str, Any]]
+
+
+class PromptRow(Struct):
+    key: Key = None
+    prompt: str | None = None
+    instruction_id_list: list[str] | None = None
+    kwargs: list[dict[str, Any] | None] | None = None
+    content: Any = None
+    """In the default sets, the whole record as JSON text."""
+
+    def unwrapped(self) -> "PromptRow":
+        if self.prompt is not None or not isinstance(self.content, str):
+            return self
+        try:
+            return msgspec.json.decode(self.content, type=PromptRow)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise InputError(f"`content` is not a prompt record: {error}") from None
+
+    def example(self) -> InputExample:
+        row = self.unwrapped()
+        if row.prompt is None or row.instruction_id_list is None:
+            name = "prompt" if row.prompt is None else "instruction_id_list"
+            raise InputError(f"missing the field `{name}`")
+        kwargs = [None] * len(row.instruction_id_list) if row.kwargs is None else row.kwargs
+        return InputExample(row.instruction_id_list, row.prompt, list(map(without_nulls, kwargs)))
+
+
+def as_example(record: InputExample | Mapping[str, Any] | str) -> InputExample:
+    """From a prompt record, as fields or as JSON text."""
+    if isinstance(record, InputExample):
+        return record
+    try:
+        if isinstance(record, str):
+            return msgspec.json.decode(record, type=PromptRow).example()
+        return msgspec.convert(record, PromptRow).example()
+    except msgspec.DecodeError as error:
+        raise InputError(f"not a prompt record: {error}") from None
+
+
+def default_file(language: str) -> dict[str, str]:
+    """Where in the default set a language's prompts are, as `Data.rows` takes it."""
+    if language not in _DEFAULT_FILES:
+        raise unknown("language", language, _DEFAULT_FILES)
+    return {"file": _DEFAULT_FILES[language], "split": "test"}

@@ -1,0 +1,48 @@
+"""What is recorded of one response."""
+
+from msgspec.structs import asdict
+
+from checkers.ifeval.prompts import Task
+from checkers.ifeval.verdicts import Verdict, all_failed
+from engine.models import Completion
+from engine.records import Outcome
+
+
+def unanswered(task: Task) -> Outcome:
+    verdict = all_failed(len(task.example.instruction_id_list), "there is no response")
+    return Outcome(status="unreadable", detail=_detail(task, None, verdict, missing=True))
+
+
+def answered(task: Task, reply: Completion, ours: Verdict, theirs: Verdict | None) -> Outcome:
+    answer, cut_off = reply.answer, reply.finish == "length"
+    is_truncated = not answer.strip() and (cut_off or _is_still_thinking(reply.text))
+    is_null = task.temperature is None and task.response is None  # the reference leaves it out
+    return Outcome(
+        status="truncated" if is_truncated else "scored",
+        score=float(ours.prompt_strict),
+        reference_score=None if is_null else float((theirs or ours).prompt_strict),
+        detail=_detail(
+            task,
+            reply.text,
+            ours,
+            reference=theirs and {"strict": theirs.strict, "loose": theirs.loose},
+            reworded=task.reworded,
+            cut_off=cut_off,
+            had_reasoning=answer != reply.text,
+        ),
+    )
+
+
+def _is_still_thinking(text: str) -> bool:
+    return text.rfind("<think") > text.rfind("</think")
+
+
+def _detail(task: Task, response: str | None, verdict: Verdict, **remarks: object) -> object:
+    """A remark is there only if it applies."""
+    return {
+        **asdict(verdict),
+        "instruction_id_list": task.example.instruction_id_list,
+        "prompt": task.example.prompt,
+        "response": response,
+        **{name: remark for name, remark in remarks.items() if remark},
+    }

@@ -1,0 +1,113 @@
+"""A run's items: each prompt, checked, once for each of its responses or samples."""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import closing
+
+import msgspec
+from msgspec import Struct
+
+from checkers.ifeval.examples import InputExample, PromptRow
+from checkers.ifeval.registry import InstructionRegistry, checks_of
+from checkers.ifeval.responses import ResponseIndex, ResponseRow, Saved, key_of
+from engine.data import Data, Dataset, Row
+from engine.errors import InputError
+from engine.records import Item, digest
+
+
+class Task(Struct, frozen=True, omit_defaults=True):
+    """An item's data. With a `temperature`, the response is still to be generated."""
+
+    example: InputExample
+    own_code: str
+    """A digest of the user's instructions and language."""
+    response: str | None = None
+    temperature: float | None = None
+    missing: bool = False
+    reworded: bool = False
+
+
+class Prompt(Struct, frozen=True):
+    id: str
+    key: str | None
+    example: InputExample
+    origin: str
+
+    def item(self, task: Task, attempt: int) -> Item[Task]:
+        # A result that failed or never ran has no detail, and its instructions must still count.
+        group = msgspec.json.encode([self.id, *self.example.instruction_id_list]).decode()
+        return Item(self.id, task, attempt, group=group, task=self.example, origin=self.origin)
+
+
+def instructions_in(group: str | None) -> list[str]:
+    return msgspec.json.decode(group or "[]", type=list[str])[1:]
+
+
+async def checked_prompts(
+    rows: AsyncIterator[Row[PromptRow]], registry: InstructionRegistry, limit: int | None
+) -> AsyncIterator[Prompt]:
+    async for row in rows:
+        try:
+            record = row.value.unwrapped()
+            checks_of(example := record.example(), registry)
+        except InputError as error:
+            raise row.error(str(error)) from None
+        yield Prompt(row.name(record.key), key_of(row, record.key), example, row.origin)
+        if row.number == limit:
+            return
+
+
+async def to_generate(
+    prompts: AsyncIterator[Prompt], samples: int, own_code: str
+) -> AsyncGenerator[Item[Task], None]:
+    temperature = 0.0 if samples == 1 else 1.0  # at 0, every sample would be the same
+    async for prompt in prompts:
+        task = Task(prompt.example, own_code, temperature=temperature)
+        for attempt in range(1, samples + 1):
+            yield prompt.item(task, attempt)
+
+
+class Join(Struct, frozen=True, kw_only=True):
+    """Pairs prompts with saved responses."""
+
+    responses: Dataset
+    own_code: str
+    pass_k: int | None
+    prefer_list: bool
+    is_whole: bool
+    """Every prompt is read, so a response that none takes is worth a word."""
+
+    async def items(
+        self, prompts: AsyncIterator[Prompt], data: Data
+    ) -> AsyncGenerator[Item[Task], None]:
+        with closing(ResponseIndex(prefer_list=self.prefer_list)) as index:
+            await index.fill(data.rows(self.responses, ResponseRow))
+            asked = taken = 0
+            async for prompt in prompts:
+                wording = digest(prompt.example.prompt, prompt.origin)
+                saved = index.find(prompt.key, wording)
+                asked, taken = asked + 1, taken + (saved is not None)
+                for attempt, task in enumerate(self._tasks(prompt, wording, saved), 1):
+                    yield prompt.item(task, attempt)
+        if asked and self.is_whole:
+            _account_for(index.rows, taken, data)
+
+    def _tasks(self, prompt: Prompt, wording: str, saved: Saved | None) -> list[Task]:
+        if saved and self.pass_k and self.pass_k > len(saved.texts):
+            raise InputError(
+                f"{saved.origin}: `pass_k` is {self.pass_k}, "
+                f"but prompt {prompt.id} has {len(saved.texts)} response(s)"
+            )
+        if not (saved and saved.texts):
+            return [Task(prompt.example, self.own_code, missing=True)]
+        reworded = saved.prompt not in (None, wording)
+        return [Task(prompt.example, self.own_code, t, reworded=reworded) for t in saved.texts]
+
+
+def _account_for(rows: int, taken: int, data: Data) -> None:
+    if not taken:
+        raise InputError(
+            f"none of the {rows:,} row(s) in `responses` has the `key` or the exact `prompt` of a "
+            "prompt in the data set; check `dataset` and `language`"
+        )
+    if rows > taken:
+        data.skipped["responses that match no prompt, or that a later row replaces"] = rows - taken

@@ -1,0 +1,106 @@
+"""Saved responses, found by key or by prompt, in memory that does not grow with the file."""
+
+import sqlite3
+import threading
+from collections.abc import AsyncIterator
+from typing import Any
+
+import anyio
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from checkers.ifeval.examples import Key
+from engine.data import Row
+from engine.records import digest
+from engine.storage.log import cannot_write
+
+_TEXT_PER_HOP = 2**20
+
+
+class ResponseRow(Struct):
+    key: Key = None
+    prompt: str | None = None
+    response: str | UnsetType | None = UNSET
+    responses: list[str | None] | UnsetType | None = UNSET
+
+
+class Saved(Struct, array_like=True):
+    """One row's responses. `None` is one that the model did not give."""
+
+    texts: list[str | None]
+    origin: str
+    prompt: str | None
+    """A digest of the wording that was answered."""
+
+
+def texts_of(row: Row[ResponseRow], *, prefer_list: bool) -> list[str | None]:
+    """A row that has both fields gives its list only to pass@k, as in the original."""
+    one, many = row.value.response, row.value.responses
+    if one is UNSET and many is UNSET:
+        raise row.error("missing the field `response` (or `responses`, a list)")
+    if isinstance(many, list) and (prefer_list or not isinstance(one, str)):
+        return many
+    return [one if isinstance(one, str) else None]
+
+
+def key_of(row: Row[Any], key: Key) -> str | None:
+    """The key as text, if one is written."""
+    return None if key in (None, "") or key != key else row.name(key)  # NaN is not itself
+
+
+class ResponseIndex:
+    """Of several rows for one prompt, the last stands."""
+
+    def __init__(self, *, prefer_list: bool) -> None:
+        self.rows = 0
+        self._prefer_list = prefer_list
+        self._decode = msgspec.msgpack.Decoder(Saved).decode
+        self._writing = threading.Lock()
+        # The empty name makes a private database that spills to a temporary file.
+        self._db = sqlite3.connect("", check_same_thread=False)
+        self._db.executescript(
+            "PRAGMA journal_mode = OFF; PRAGMA cache_size = -8000;"
+            "CREATE TABLE response (key TEXT, prompt TEXT, saved BLOB)"
+        )
+
+    async def fill(self, rows: AsyncIterator[Row[ResponseRow]]) -> None:
+        batch, size = [], 0
+        async for row in rows:
+            batch.append(entry := self._entry(row))
+            if (size := size + len(entry[2])) > _TEXT_PER_HOP:
+                await anyio.to_thread.run_sync(self._add, batch)
+                batch, size = [], 0
+        await anyio.to_thread.run_sync(self._add, batch, "key", "prompt")
+
+    def find(self, key: str | None, prompt_digest: str) -> Saved | None:
+        for column, value in (("key", key), ("prompt", prompt_digest)):
+            query = f"SELECT saved FROM response WHERE {column} = ? ORDER BY rowid DESC LIMIT 1"
+            if found := self._db.execute(query, (value,)).fetchone():
+                return self._decode(found[0])
+        return None
+
+    def close(self) -> None:
+        self._db.interrupt()  # a cancelled task leaves its thread at work
+        with self._writing:
+            self._db.close()
+
+    def _entry(self, row: Row[ResponseRow]) -> tuple[str | None, str | None, bytes]:
+        key, prompt = key_of(row, row.value.key), row.value.prompt
+        if key is None and prompt is None:
+            raise row.error("missing the field `prompt` (or `key`)")
+        wording = None if prompt is None else digest(prompt, row.origin)
+        saved = Saved(texts_of(row, prefer_list=self._prefer_list), row.origin, wording)
+        try:
+            return key, wording, msgspec.msgpack.encode(saved)
+        except UnicodeError:
+            raise row.error("holds half of a character (a lone surrogate)") from None
+
+    def _add(self, entries: list[tuple[str | None, str | None, bytes]], *indexed: str) -> None:
+        try:
+            with self._writing:
+                self._db.executemany("INSERT INTO response VALUES (?, ?, ?)", entries)
+                for column in indexed:
+                    self._db.execute(f"CREATE INDEX by_{column} ON response ({column})")
+        except sqlite3.OperationalError as error:
+            raise cannot_write("a temporary index", OSError(str(error))) from error
+        self.rows += len(entries)
