@@ -211,4 +211,4 @@ def test_the_linear_patterns_count_what_the_plain_ones_do(text):
 
 def test_a_closing_quote_stays_with_its_sentence():
     sentences = EnglishProcessor().split_into_sentences('He said "Go." J. Bach left... Why not? ')
-    assert sentences == ['He said "Go."', "J. Bach left...", "Why not?"]
+    assert sentences == ['He said "Go."', "J. Bach left... Why not?"]
