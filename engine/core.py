@@ -40,6 +40,10 @@ class Engine:
         _at_least_one(
             n_concurrent=n_concurrent, n_containers=n_containers, holders_per_gpu=holders_per_gpu
         )
+        if ray_address is not None:
+            if gpu_ids is not None:
+                raise InputError("on a cluster Ray chooses the GPUs, so leave out `gpu_ids`")
+            gpu_ids = ()  # this machine's say nothing of what the workers have
         gpus = GpuPool(None if gpu_ids is None else [str(gpu) for gpu in gpu_ids], holders_per_gpu)
         slots = Slots(n_concurrent), Slots(n_containers)
         self._shared = Shared(*slots, gpus, dict(providers or {}), http_client, ray_address)

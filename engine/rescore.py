@@ -81,6 +81,8 @@ def _rebuild(manifest: Manifest, path: Path) -> Benchmark:
         raise InputError(f"{path} was given its rows in Python, so they cannot be read again")
     kind = plugins.load("benchmarks", manifest.benchmark)
     written = {name: value for name, value in manifest.options.items() if value is not None}
+    if "do_not_save" in options.fields(kind):  # the switch by which a benchmark uploads nothing
+        written["do_not_save"] = True
     benchmark: Benchmark = options.build(kind, written)
     if benchmark.needs().sandbox:
         raise InputError(f"{path} ran tests in containers, and has no replies to score again")

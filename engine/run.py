@@ -57,6 +57,7 @@ class Run:
         self._emit = emit
         self._resources = ExitStack()
         self._data = Data()
+        self._unreadable_row: Exception | None = None
 
     async def prepare(self, sweep_budget: Budget | None = None) -> None:
         """Find every fault that can be found without spending, and open the folder."""
@@ -88,6 +89,8 @@ class Run:
             except EngineError as error:
                 self.control.stop(error)
             group.cancel_scope.cancel()
+        if self._unreadable_row:
+            self.control.stop(self._unreadable_row)
         try:
             summary = await anyio.to_thread.run_sync(self._conclude)
         except RunStopped as error:
@@ -157,8 +160,8 @@ class Run:
         try:
             while not self.control.cause and (entry := await anext(rest, None)):
                 yield entry
-        except Exception as error:  # noqa: BLE001 - raised once the calls in flight are saved
-            self.control.stop(error)
+        except Exception as error:  # noqa: BLE001 - raised once the rows before it are done
+            self._unreadable_row = error
 
     @asynccontextmanager
     async def _open_evaluator(self) -> AsyncIterator[Evaluates]:

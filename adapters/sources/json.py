@@ -26,6 +26,8 @@ def _array(text: str, path: str) -> Iterator[RawRow]:
         rows = json.loads(text.encode())
     except UnicodeError:
         raise not_utf8(path) from None
+    except RecursionError:
+        raise InputError(f"{path}: is nested too deeply") from None
     except json.JSONDecodeError as error:
         raise InputError(f"{path}:{error.lineno}: not a JSON array of rows ({error.msg})") from None
     for number, row in enumerate(rows, 1):

@@ -10,8 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import get_args
 
-import msgspec
-
 from engine.analysis.items import explanation, has_failed
 from engine.cli.terminal import plain, print_json, say
 from engine.errors import InputError
@@ -43,10 +41,8 @@ def main(arguments: argparse.Namespace) -> int:
         wanted = (result for result in run.results() if _is_wanted(result, arguments))
         for result in islice(wanted, arguments.limit):
             count += 1
-            if arguments.json:
-                print(msgspec.json.encode(result).decode())
-            elif arguments.id:
-                print_json(result)
+            if arguments.json or arguments.id:
+                print_json(result, indent=0 if arguments.json else 2)
             else:
                 print(_line(result))
     say(f"{count:,} item(s).")

@@ -18,8 +18,9 @@ def say(text: str) -> None:
     print(plain(text), file=sys.stderr, flush=True)
 
 
-def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value, enc_hook=str)).decode())
+def print_json(value: object, indent: int = 2) -> None:
+    text = msgspec.json.format(msgspec.json.encode(value, enc_hook=str), indent=indent).decode()
+    print(_CONTROLS.sub(lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]], left: int = 1) -> None:

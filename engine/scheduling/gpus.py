@@ -39,7 +39,7 @@ class GpuPool:
 
     def __init__(self, ids: Sequence[str] | None = None, holders_per_gpu: int = 1) -> None:
         self._given = ids
-        self._holders_per_gpu = holders_per_gpu
+        self.holders_per_gpu = holders_per_gpu
         self._holders: Counter[str] = Counter()
         self._line: deque[object] = deque()
         self._changed = Signal()
@@ -97,7 +97,7 @@ class GpuPool:
         leases = []
         for count in counts:
             by_load = sorted(self.ids, key=load.__getitem__)
-            free = [gpu for gpu in by_load if load[gpu] < self._holders_per_gpu]
+            free = [gpu for gpu in by_load if load[gpu] < self.holders_per_gpu]
             if len(free) < count:
                 return None
             leases.append(tuple(free[:count]))

@@ -66,15 +66,17 @@ class Provider:
 
     def __enter__(self):
         self._loop = asyncio.new_event_loop()
-        self._runner = web.AppRunner(self.app, shutdown_timeout=0.05, handler_cancellation=True)
-        self._loop.run_until_complete(self._runner.setup())
-        site = web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=self._ssl, backlog=1024)
-        self._loop.run_until_complete(site.start())
-        self.root = f"http{'s' if self._ssl else ''}://127.0.0.1:{self._runner.addresses[0][1]}"
-        self.url = f"{self.root}/v1"
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
+        asyncio.run_coroutine_threadsafe(self._start(), self._loop).result()
+        self.root = f"http{'s' if self._ssl else ''}://127.0.0.1:{self._runner.addresses[0][1]}"
+        self.url = f"{self.root}/v1"
         return self
+
+    async def _start(self):
+        self._runner = web.AppRunner(self.app, shutdown_timeout=0.05, handler_cancellation=True)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", 0, ssl_context=self._ssl, backlog=1024).start()
 
     def __exit__(self, *_):
         asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()

@@ -1,0 +1,188 @@
+import json
+import random
+from pathlib import Path
+
+import pytest
+
+from checkers import Judge
+from checkers.judge.kappa import kappa
+from checkers.judge.verdicts import Choices, Scale
+from engine import Completion, Engine, InputError
+from tests.support import engine, read_jsonl
+from tests.support.provider import failure, user_text
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "why": {"type": "string"},
+        "grade": {"type": "integer", "minimum": 0, "maximum": 4},
+    },
+    "required": ["grade"],
+}
+
+
+class Says:
+    """Replies with one of the comma-free parts of its prompt's first line."""
+
+    def __init__(self, part=0):
+        self.part, self.name = part, f"says-{part}"
+
+    async def complete(self, request):
+        return Completion(request.messages[-1].content.splitlines()[0].split("|")[self.part])
+
+
+async def run(rows, model=None, **options):
+    async with Engine() as shared:
+        return await shared.run(
+            Judge(model=model or Says(), dataset=rows, **{"template": "{{ say }}", **options}),
+            "run",
+        )
+
+
+@pytest.mark.parametrize(
+    ("reply", "verdict"),
+    [
+        ("correct", "correct"),
+        ("Reasons.\n\n**Verdict:** *Not Correct*.", "not correct"),
+        ("Verdict: correct\nOn reflection, no.\nVerdict: not correct", "not correct"),
+        ("[[correct]] at first; [[ not correct ]]", "not correct"),
+        ("Verdict: correct, as it says so", "correct"),
+        ("VERDICT:\n\u200bcorrect", "correct"),
+        ("Correct. It adds up.", "correct"),
+        ("Hm.\nnot correct", "not correct"),
+        ("Verdict: correct\nVerdict: unsure", None),
+        ("Verdict: correct or not correct", None),
+        ("Correct, or rather not correct", None),
+        ("It is hardly correct", None),
+        ("incorrect", None),
+        ("", None),
+    ],
+)
+def test_reading_a_choice(reply, verdict):
+    assert Choices(["correct", "not correct"]).read(reply) == verdict
+
+
+@pytest.mark.parametrize(
+    ("reply", "rating"),
+    [
+        ("7", 7),
+        ("Rating: **7.5**", 7.5),
+        ("Rating: 6/10", 6),
+        ("Rating: 3\nScore: 8 out of 10, for depth", 8),
+        ("[[10]]", 10),
+        ("Step 1 is fine. I give it 4.", 4),
+        ("Rating: 4/5", None),
+        ("Rating: 7-8", None),
+        ("Rating: 7,5", None),
+        ("Rating: 11", None),
+        ("Rating: -3", None),
+        ("On a scale of 1 to 10", None),
+        ("Rating: 9\nRating: unsure", None),
+        ("as in GPT4", None),
+    ],
+)
+def test_reading_a_rating(reply, rating):
+    assert Scale(1, 10).read(reply) == rating
+
+
+async def test_agreement_and_kappa_of_a_known_table():
+    table = {("yes", True): 20, ("yes", False): 5, ("no", True): 10, ("no", False): 15}
+    rows = [
+        {"say": say, "truth": "YES" if truth else "no"}
+        for (say, truth), n in table.items()
+        for _ in range(n)
+    ]
+    metrics = (await run(rows, choices=["yes", "no"], label="truth")).metrics
+    values = {name: round(figure.value, 6) for name, figure in metrics.items()}
+    assert values == {"agreement": 0.7, "kappa": 0.4, "share_yes": 0.5, "share_no": 0.5}
+
+
+def test_kappas_interval_covers_the_truth():
+    draw, covered = random.Random(0), 0
+    for _ in range(400):
+        labels = draw.choices("ab", k=150)
+        rated = [
+            (label if draw.random() < 0.6 else draw.choice("ab"), label, None) for label in labels
+        ]
+        figure = kappa(lambda rated=rated: rated)
+        covered += figure.low <= 0.6 <= figure.high
+    assert 0.92 <= covered / 400 <= 0.98
+
+
+async def test_an_ensemble_votes_on_choices_and_averages_ratings():
+    panel = [Says(0), Says(1), Says(2)]
+    summary = await run(
+        [{"say": s} for s in ("a|a|b", "?|?|a", "a|b|?", "b|b|a")], panel, choices=["a", "b"]
+    )
+    assert (summary.metrics["score"].value, summary.counts.unreadable) == (0.5, 1)
+    assert summary.audit["unreadable_votes"].value == pytest.approx(3 / 12)
+    Path("run").rename("old")
+    assert (await run([{"say": "2|?|5"}], panel, scale=(1, 5))).metrics["score"].value == 0.625
+
+
+async def test_an_object_must_fit_its_schema():
+    said = [
+        '{"grade": 4}',
+        'So {this}: ```{"why": "}", "grade": 2}```',
+        '{"grade": 9}',
+        '{"why": ""}',
+        "{" * 9999,
+    ]
+    summary = await run([{"say": text} for text in said], schema=SCHEMA)
+    assert (summary.metrics["score"].value, summary.counts.unreadable) == (0.3, 3)
+
+
+def test_a_server_without_structured_output_is_asked_in_words(provider):
+    provider.respond = lambda b: (
+        failure(400, "no response_format") if "response_format" in b else '{"grade": 3}'
+    )
+    Path("rows.csv").write_text("the text,right\n{{ 7 * 7 }},3\n")
+    Path("rubric.j2").write_text('Grade: {{ row["the text"] }}', encoding="utf-8-sig")
+    Path("schema.json").write_text(json.dumps(SCHEMA))
+    files = ["--dataset", "rows.csv", "--template", "rubric.j2", "--schema", "schema.json"]
+    command = [
+        "run",
+        "judge",
+        "--model",
+        "m",
+        "--base-url",
+        provider.url,
+        *files,
+        "--label",
+        "right",
+        "-o",
+        "run",
+    ]
+    assert "without the default json_schema" in engine(*command).stdout
+    assert user_text(provider.bodies[-1]).startswith("Grade: {{ 7 * 7 }}\n\nReply with one JSON")
+    assert read_jsonl("run/results.jsonl")[0]["score"] == 1
+    assert engine("rescore", "run").returncode == 0
+    Path("rubric.j2").write_text('Mark: {{ row["the text"] }}')
+    assert "`prompt`" in engine(*command).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"template": "{{ extra }}"},
+            "row 2: in the template, 'extra' is undefined; the row has: say",
+        ),
+        ({"template": "{{ empty }}"}, "row 1: .*null"),
+        ({"template": "{{ say.__class__.__mro__ }}"}, "unsafe"),
+        ({"template": "{{ say }}{% include 'x' %}"}, "the template failed"),
+        ({"template": "{{ say"}, "the template:1:"),
+        ({"template": "absent.j2"}, "absent.j2: cannot be read"),
+        ({"label": "extra"}, "row 1: `extra` is 'maybe'"),
+        ({"label": "absent"}, "row 1: has no label"),
+        ({"choices": ["a", "A"]}, "different names"),
+        ({"scale": "1-5"}, "exactly one"),
+        ({"choices": None, "scale": "5 1"}, "low to high"),
+        ({"choices": None, "schema": {"type": 3}}, "not a JSON schema"),
+    ],
+)
+async def test_a_bad_rubric_is_refused_before_any_request(provider, options, message):
+    rows = [{"say": "a", "extra": "maybe", "empty": None}, {"say": "b"}]
+    with pytest.raises(InputError, match=message):
+        await run(rows, "openai/m", base_url=provider.url, **{"choices": ["a", "b"], **options})
+    assert not provider.bodies

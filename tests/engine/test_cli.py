@@ -1,0 +1,206 @@
+"""The command line and engine.toml."""
+
+import json
+import os
+import pty
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from engine import plugins
+from engine.cli.main import main
+from tests.support import ENGINE, engine, pairs, read_jsonl, write_jsonl
+from tests.support.judging import judge_command
+from tests.support.provider import Provider, failure, longer_wins
+
+RUN = '[[run]]\nbenchmark = "rewardbench-gen"\ndataset = "pairs.jsonl"\n'
+
+
+def test_a_matrix_over_two_providers_ends_in_one_ranked_table(provider):
+    Path("project").mkdir()
+    write_jsonl("project/pairs.jsonl", pairs(20))
+    provider.respond = lambda body: longer_wins(body) if body["model"] == "wise" else "[[A]]"
+    with Provider(lambda body: failure(401)) as locked:
+        Path("project/sweep.toml").write_text(
+            f'[providers.lab]\napi = "anthropic"\nbase_url = "{provider.root}"\napi_key_env = "LAB"\n'
+            f'[providers.locked]\nbase_url = "{locked.url}"\n'
+            f'{RUN}out = "out"\nprice = "1,2"\n[run.matrix]\n'
+            'model = ["lab/../lazy", "locked/m", "lab/wise"]\nseed = [0, 1]\n',
+            encoding="utf-8-sig",
+            newline="\r\n",
+        )
+        finished = engine("run", "project/sweep.toml", env={**os.environ, "LAB": "lab key"})
+    assert finished.returncode == 3
+    ranked = re.findall(r"^\d +rewardbench-gen (\S+)", finished.stdout, re.MULTILINE)
+    assert ranked == ["lab/wise"] * 2 + ["lab/../lazy"] * 2 + ["locked/m"] * 2
+    assert "Total cost: $0.0096" in finished.stdout
+    assert "locked/m: the key was refused" in finished.stderr
+    assert len(list(Path("project/out").glob("*/summary.json"))) == 6
+    assert {headers["authorization"] for headers in provider.headers} == {"Bearer lab key"}
+
+
+def test_one_budget_covers_a_whole_sweep_across_tries(provider):
+    write_jsonl("pairs.jsonl", pairs(50))
+    Path("engine.toml").write_text(
+        f'max_cost = 0.505\n{RUN}base_url = "{provider.url}"\nprice = [0, 1000]\nmax_tokens = 50\n'
+        'matrix.model = ["a", "b"]\n'
+    )
+    for _ in range(2):
+        assert engine("run").returncode == 3
+        assert len(provider.bodies) == 46
+
+
+def test_a_bad_later_run_stops_the_sweep_before_any_request(provider):
+    write_jsonl("pairs.jsonl", pairs(2))
+    good = f'{RUN}model = "m"\nbase_url = "{provider.url}"\n'
+    Path("engine.toml").write_text(good + good.replace("pairs.jsonl", "absent.jsonl"))
+    assert engine("run").returncode == 2
+    assert not provider.bodies
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        (
+            RUN + 'modle = "m"',
+            "engine.toml: [[run]] number 1: unknown option `modle`; did you mean `model`?",
+        ),
+        (RUN + "[run.matrx]\nseed = [1]", "did you mean `matrix`?"),
+        (RUN + "[run.matrix]\nsead = [1]", "did you mean `seed`?"),
+        (RUN + "[run.matrix]\nseed = 1", "takes a list"),
+        (RUN + "limit = -1", "`limit` cannot be -1"),
+        (RUN + RUN, "would share"),
+        ("n_concurent = 3\n" + RUN, "did you mean `n_concurrent`?"),
+        (
+            '[providers.x]\nbaseurl = ""\n' + RUN,
+            "[providers.x]: unknown option `baseurl`; did you mean `base_url`?",
+        ),
+        ('[providers.x]\napi_key_env = "sk-a-real-key"\n' + RUN, "`api_key_env` is wrong"),
+        ('[[run]]\nbenchmark = "ifevil"', "did you mean `ifeval`?"),
+        ('[[run]]\nbenchmrk = "ifeval"', "needs `benchmark`"),
+        ('[run]\nbenchmark = "ifeval"', "[[run]]"),
+        ('[[run]]\ndataset = "C:\\Users\\me"', "single quotes"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(capsys, config, message):
+    Path("engine.toml").write_text(config)
+    assert main(["run"]) == 2
+    said = capsys.readouterr().err
+    assert message in said
+    assert "a-real-key" not in said
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run", "engine init"),
+        ("rnu", "invalid choice"),
+        ("run rewardbnch", "did you mean `rewardbench`?"),
+        ("run --json ifeval", "the benchmark comes first"),
+        ("run rewardbench-gen --modle x", "did you mean --model?"),
+        ("run rewardbench-gen --n-concurrent 0", "`n_concurrent` cannot be '0'"),
+        ("run rewardbench-gen --temperature inf", "finite"),
+        ("run rewardbench-gen --orders some", "`orders` cannot be 'some'"),
+        ("run judge", "`template` is required"),
+        ("show absent", "not a run's folder"),
+        ("compare a b --max-drop 2", "two points are 0.02"),
+    ],
+)
+def test_a_mistake_in_the_command_is_named(capsys, command, message):
+    assert main(command.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+HELPS = [[], *([name] for name in sorted(plugins.names("commands")))]
+HELPS += [["run", name] for name in sorted(plugins.names("benchmarks"))]
+
+
+@pytest.mark.parametrize("words", HELPS, ids=" ".join)
+def test_every_help_has_an_example(capsys, words):
+    with pytest.raises(SystemExit, match="0"):
+        main([*words, "--help"])
+    assert re.search(rf"Examples?:\s.*engine {' '.join(words)}", capsys.readouterr().out, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("engine com", "compare"),
+        ("engine run jud", "judge"),
+        ("engine run judge --temp", "--template"),
+    ],
+)
+def test_shell_completion(typed, offered):
+    asking = {"_ARGCOMPLETE": "1", "COMP_LINE": typed, "COMP_POINT": str(len(typed))}
+    engine(env={**os.environ, **asking, "_ARGCOMPLETE_STDOUT_FILENAME": "offers"})
+    assert offered in Path("offers").read_text().split()
+
+
+def test_without_out_the_same_command_resumes_and_another_gets_its_own_folder(provider):
+    write_jsonl("pairs.jsonl", pairs(3))
+    command = judge_command(provider)[:-2]
+    for more in (["--limit", 2], ["--num_threads", 1], ["--seed", 5]):
+        assert engine(*command, *more).returncode == 0
+    assert len(provider.bodies) == 6
+    assert [len(read_jsonl(path)) for path in Path("runs").glob("*/results.jsonl")] == [3, 3]
+
+
+def test_results_go_to_stdout_and_plain_progress_to_stderr(provider):
+    write_jsonl("pairs.jsonl", pairs(3))
+    finished = engine(*judge_command(provider, "--json"))
+    assert json.loads(finished.stdout) == json.loads(Path("run/summary.json").read_text())
+    assert re.fullmatch(r"(.*: \d/3 done, .*/s, .*0 errors, \d+ tokens\n)+", finished.stderr)
+
+
+def test_a_terminal_gets_a_live_bar(provider):
+    write_jsonl("pairs.jsonl", pairs(3))
+    ours, theirs = pty.openpty()
+    variables = {**os.environ, "TERM": "xterm", "COLUMNS": "140"}
+    command = [ENGINE, *judge_command(provider, model="openai/[/bold]")]
+    process = subprocess.Popen(command, stderr=theirs, stdout=subprocess.DEVNULL, env=variables)
+    os.close(theirs)
+    shown = b""
+    with suppress(OSError):
+        while chunk := os.read(ours, 4096):
+            shown += chunk
+    os.close(ours)
+    assert process.wait() == 0
+    assert all(part in shown.decode() for part in ("━", "3/3 done", "[/bold]"))
+
+
+def test_init_writes_a_project_whose_every_example_is_valid(provider):
+    assert engine("init").returncode == 0
+    assert "66.67" in engine("run").stdout
+    assert engine("init").returncode == 2
+    config = Path("engine.toml")
+    config.write_text(re.sub(r"(?m)^# (?=\[|\w+ = )", "", config.read_text()))
+    assert len(json.loads(engine("run", "--dry-run", "--json").stdout)) == 6
+
+
+def test_doctor_says_how_to_fix_what_is_wrong():
+
+    async def models(request):
+        return web.Response(
+            status=200 if request.headers["authorization"] == "Bearer right" else 401
+        )
+
+    server = Provider()
+    server.app.router.add_get("/v1/models", models)
+    with server:
+        Path("engine.toml").write_text(
+            f'[providers.lab]\nbase_url = "{server.url}"\napi_key_env = "LAB"\n{RUN}model = "lab/m"'
+        )
+        variables = {**os.environ, "DOCKER_HOST": f"unix://{Path.cwd()}/none.sock"}
+        for key, status, finding in [
+            ("", 1, "set LAB"),
+            ("wrong", 1, "refuses the key"),
+            ("right", 0, "answers"),
+        ]:
+            checked = engine("doctor", env={**variables, "LAB": key})
+            assert (checked.returncode, finding in checked.stdout) == (status, True)
+    assert "set OPENAI_API_KEY" in checked.stdout
+    assert re.search(r"-- +docker", checked.stdout)

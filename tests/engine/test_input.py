@@ -1,0 +1,130 @@
+"""Files as people save them."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+
+from checkers import RewardBench
+from engine import Engine, InputError
+from tests.support import engine, pairs
+from tests.support.judging import judge_command
+
+ROWS = [
+    {
+        "id": 1,
+        "subset": "s",
+        "prompt": "Ça va?\nВсё\u2028хорошо?",
+        "chosen": 'Oui; "très", bien',
+        "rejected": "Non",
+    },
+    {"id": 2, "subset": "s", "prompt": "2+2", "chosen": "4", "rejected": "22"},
+]
+
+
+def jsonl(rows=ROWS, end="\n"):
+    return "".join(json.dumps(row, ensure_ascii=False) + end for row in rows).encode()
+
+
+def as_csv(delimiter=","):
+    writer = csv.DictWriter(text := io.StringIO(), ROWS[0], delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(ROWS)
+    return text.getvalue().encode("utf-8-sig")
+
+
+def as_parquet():
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), content := io.BytesIO())
+    return content.getvalue()
+
+
+async def read(name, content=None):
+    if content is not None:
+        Path(name).write_bytes(content)
+    async with Engine().stream(RewardBench(model="baseline/length", dataset=name)) as results:
+        return sorted([(result.id, result.input, result.score) async for result in results])
+
+
+FILES = {
+    "bom.jsonl": b"\xef\xbb\xbf" + jsonl(),
+    "joined.jsonl": b"\xef\xbb\xbf".join([b"", jsonl(ROWS[:1]), jsonl(ROWS[1:])]),
+    "crlf.jsonl": jsonl(end="\r\n"),
+    "blank.jsonl": b"\n" + jsonl(end="\n \n\n"),
+    "unended.jsonl": jsonl()[:-1],
+    "extra.jsonl": jsonl([{**row, "note": float("nan")} for row in ROWS]),
+    "text-ids.jsonl": jsonl([{**row, "id": str(row["id"])} for row in ROWS]),
+    "float-ids.jsonl": jsonl([{**row, "id": float(row["id"])} for row in ROWS]),
+    "no-ids.jsonl": b"\n" + jsonl([{**row, "id": None} for row in ROWS]),
+    "array.json": json.dumps(ROWS, indent=2).encode("utf-8-sig"),
+    "lines.json": jsonl(),
+    "UPPER [1].JSONL": jsonl(),
+    "a.jsonl.gz": gzip.compress(jsonl()),
+    "a.jsonl.bz2": bz2.compress(jsonl()),
+    "a.csv.xz": lzma.compress(as_csv()),
+    "a.csv": as_csv(),
+    "semicolons.csv": as_csv(";") + b";;;;\r\n",
+    "a.tsv": as_csv("\t"),
+    "a.parquet": as_parquet(),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+async def test_every_way_of_saving_gives_the_same_items(name):
+    clean = await read("clean.jsonl", jsonl())
+    assert [(name, score) for name, _, score in clean] == [("s/1", 1), ("s/2", 0)]
+    assert await read(name, FILES[name]) == clean
+
+
+BAD_FILES = {
+    "type.jsonl": (jsonl([ROWS[0], {**ROWS[1], "chosen": 4}]), r"type.jsonl:2: .*\$\.chosen"),
+    "missing.jsonl": (b'\n{"prompt": "p", "chosen": "c"}', "missing.jsonl:2: .*`rejected`"),
+    "prompt.jsonl": (b'{"chosen": "c", "rejected": "r"}', "prompt.jsonl:1: .*`prompt`"),
+    "twice.jsonl": (jsonl([*ROWS, {**ROWS[0], "id": "1"}]), "twice.jsonl:3: duplicate `id` 's/1'"),
+    "cut.jsonl": (jsonl()[:-9], "cut.jsonl:2: not one JSON object"),
+    "pretty.jsonl": (json.dumps(ROWS[0], indent=1).encode(), "pretty.jsonl:1: .*on one line"),
+    "deep.jsonl": (b'{"a":' + b"[" * 100_000, "deep.jsonl:1: not one JSON object"),
+    "deep.json": (b"[" * 100_000, "deep.json: .*nested"),
+    "utf16.jsonl": (jsonl().decode().encode("utf-16"), "utf16.jsonl:1: not UTF-8"),
+    "latin.jsonl": (jsonl(ROWS[1:]) + b'{"prompt": "\xe9"}', "latin.jsonl:2: not UTF-8"),
+    "latin.csv": (b"prompt,chosen,rejected\n\xe9,b,c", "latin.csv:2: not UTF-8"),
+    "half.jsonl": (
+        rb'{"prompt": "p", "chosen": "\ud83d", "rejected": "r"}',
+        "half.jsonl:1: .*surrogate",
+    ),
+    "ragged.csv": (b"prompt,chosen,rejected\na,b,c,d", "ragged.csv:2: has 4 cells"),
+    "quote.csv": (b'prompt,chosen,rejected\n"a,b,c\nd,e,f', "quote.csv:2: not valid CSV"),
+    "cut.jsonl.gz": (gzip.compress(jsonl())[:-20], "cut.jsonl.gz: cannot be"),
+    "bad.jsonl.gz": (gzip.compress(jsonl())[:12] + b"\xff" * 99, "bad.jsonl.gz: cannot be"),
+    "bad.parquet": (b"not at all", "bad.parquet: not a readable Parquet"),
+    "empty.jsonl": (b"", "no rows"),
+    "absent/a.jsonl": (None, "absent/a.jsonl: no such file"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_FILES)
+async def test_a_bad_file_is_named_with_its_line_and_cause(name):
+    content, message = BAD_FILES[name]
+    with pytest.raises(InputError, match=message):
+        await read(name, content)
+
+
+async def test_an_endless_line_is_refused_at_the_limit():
+    with gzip.open("bomb.jsonl.gz", "wb", compresslevel=1) as file:
+        file.writelines(b"x" * 2**20 for _ in range(40))
+    with pytest.raises(InputError, match=r"bomb\.jsonl\.gz:1: is over the limit of 32 MiB"):
+        await read("bomb.jsonl.gz")
+
+
+def test_a_bad_last_row_is_found_before_any_request(provider):
+    Path("pairs.jsonl").write_bytes(jsonl(pairs(3000)) + b"{}")
+    refused = engine(*judge_command(provider))
+    assert refused.returncode == 2
+    assert refused.stderr == "engine: pairs.jsonl:3001: Object missing required field `chosen`\n"
+    assert not provider.bodies
