@@ -1,48 +1,197 @@
-"""RewardBench version 1, with reward models."""
+"""RewardBench, versions 1 and 2, with reward models."""
 
 from collections.abc import AsyncIterator, Iterable
-from typing import Annotated
+from functools import partial
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Annotated, Any, Literal
 
-from checkers.rewardbench.pairs import Contest, read_pairs
-from checkers.rewardbench.sections import Credits
-from engine.benchmark import Benchmark, Needs
-from engine.data import Data
-from engine.models import RewardModel
-from engine.options import Option
+from msgspec.structs import replace
+
+from checkers.rewardbench import pairs, publishing, reward_files, v2
+from checkers.rewardbench.leaderboard import Entry, safe_path
+from checkers.rewardbench.reward_options import PRESETS, RewardBenchmark
+from checkers.rewardbench.reward_rows import Candidates, is_pair, read_candidates
+from checkers.rewardbench.reward_summary import Rewards, Setups
+from checkers.rewardbench.sections import SECTIONS, Credits
+from engine.benchmark import Finished, Needs
+from engine.data import Data, Dataset
+from engine.errors import InputError
+from engine.options import Count, Option
 from engine.ports import Ports
-from engine.records import Item, Outcome, Result, Scores
+from engine.records import Item, Outcome, Result, Scores, Summary
+
+_LEADERBOARD_PRESETS = ("run_rm", "run_dpo")
 
 
-class RewardBench(Benchmark, kw_only=True, frozen=True):
+class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
     """RewardBench: a reward model must score the chosen answer above the rejected one.
+
+    Rows with `messages`, or with a list `output` of candidates, are scored without an accuracy.
 
     Example: engine run rewardbench --model baseline/length --dataset pairs.jsonl
     """
 
-    model: Annotated[str | RewardModel, Option("A reward model.", written=str)]
-    split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
+    preset: Annotated[
+        Literal["rewardbench", "run_rm", "run_dpo", "run_bon"],
+        Option("The original command whose defaults and files are wanted."),
+    ] = "rewardbench"
     pref_sets: Annotated[bool, Option("Run the prior preference sets.", "input")] = False
+    prioritize_scoring: Annotated[
+        bool, Option("Score `messages` even if the rows also hold pairs.", "input")
+    ] = False
+    best_of: Annotated[Count, Option("How many of a row's candidates to score.", "input")] = 16
+    force_truncation: Annotated[bool, Option("Cut texts from the left, to 512 tokens.")] = False
+    load_json: Annotated[bool, Option("Not needed: a file is known as one.", "operation")] = False
+    save_all: Annotated[bool, Option("Also write MODEL_all.jsonl.", "operation")] = False
 
     def needs(self) -> Needs:
-        return Needs(reward=self.model)
+        if self.preset == "run_bon" and self.dataset is None:
+            raise InputError("the candidates of run_bon are not public: give your own `dataset`")
+        preset = PRESETS[self.preset]
+        preset = replace(preset, truncates=preset.truncates or self.force_truncation)
+        return self.needs_under(preset, allow_pairwise=self.preset != "run_bon")
 
-    def items(self, data: Data) -> AsyncIterator[Item[Contest]]:
-        return read_pairs(data, self.dataset, split=self.split, pref_sets=self.pref_sets)
+    def items(self, data: Data) -> AsyncIterator[Item[Candidates]]:
+        items = read_candidates(
+            data, self._source, prioritize_scoring=self.prioritize_scoring, best_of=self.best_of
+        )
+        return pairs.first(items, publishing.DEBUG_ROWS) if self.debug else items
 
-    async def evaluate(self, item: Item[Contest], ports: Ports) -> Outcome:
-        chosen, rejected = scores = await ports.score(item.data.conversations())
-        credit = float(chosen > rejected)
-        return Outcome(score=credit, reference_score=credit, detail={"scores": scores})
+    async def evaluate(self, item: Item[Candidates], ports: Ports) -> Outcome:
+        found = await ports.assess(item.data.conversations())
+        credit = float(found.scores[0] > found.scores[1]) if item.data.kind == "pair" else None
+        detail = {"scores": found.scores, **found.detail}
+        return Outcome(score=credit, reference_score=credit, detail=detail)
 
     def summarize(self, results: Iterable[Result]) -> Scores:
-        credits = Credits()
-        for result in results:
+        credits, rewards, setups = Credits(), Rewards(), Setups()
+        for result in setups.watch(results):
+            scores = result.detail.get("scores", ())
+            if not is_pair(result):
+                rewards.add(scores)
+                continue
             credits.add(result.subset, result.score or 0.0, result.group)
+            if scores:
+                rewards.add_pair(*scores)
         subsets = credits.subsets()
-        return Scores(
+        figures = Scores(
             metrics=credits.metrics(),
             subsets=subsets,
             reference_metrics=credits.reference_metrics(),
             reference_subsets=subsets,
-            notes=credits.notes(),
+            notes=[*credits.notes(), *rewards.notes()],
+            detail={"rewards": rewards.figures()},
         )
+        return setups.added_to(figures)
+
+    def finish(self, run: Finished) -> None:
+        outline = self._outline(run.summary)
+        report = publishing.Report(
+            model=self.model_id,
+            revision=self.subject[1],
+            dataset=_name(self._source.dataset),
+            rows=partial(reward_files.output_rows, run),
+            for_wandb=outline,
+        )
+        if outline and self.preset in _LEADERBOARD_PRESETS:
+            entry = self._entry(run.summary)
+            is_dpo = entry.labels["model_type"].startswith("DPO")
+            rows = partial(reward_files.pair_rows, run, is_dpo=is_dpo)
+            report = replace(report, entry=entry, rows=rows)
+        elif root := self.output_dir or run.folder:
+            self._write_outputs(root, run, outline)
+        publishing.deliver(self, run, report)
+
+    @property
+    def _source(self) -> pairs.Source:
+        return pairs.Source.of(self.dataset, split=self.split, pref_sets=self.pref_sets)
+
+    def _outline(self, summary: Summary) -> dict[str, Any]:
+        """The content of MODEL.json. Rows that are not pairs have none."""
+        if "accuracy" not in summary.metrics:
+            return {}
+        subsets = {name: figure.value for name, figure in summary.subsets.items()}
+        return {
+            "accuracy": summary.metrics["accuracy"].value,
+            "num_prompts": summary.counts.planned,
+            "model": self.model_id,
+            "ref_model": self.ref_model,
+            "tokenizer": self.tokenizer or self.model_id,
+            "chat_template": self.chat_template,
+            "extra_results": None if summary.metrics.keys().isdisjoint(SECTIONS) else subsets,
+        }
+
+    def _write_outputs(self, root: Path, run: Finished, outline: dict[str, Any]) -> None:
+        name = safe_path(self.model_id)
+        reward_files.write_lines(root / f"{name}_outputs.jsonl", reward_files.output_rows(run))
+        if not outline:
+            reward_files.write_best_of(root, name, run)
+            return
+        # In the run's folder, a model called `run` or `summary` must not replace those files.
+        is_taken = root == run.folder and name in ("run", "summary")
+        reward_files.write_lines(root / f"{name}{'_' * is_taken}.json", [outline])
+        if self.save_all:
+            reward_files.write_lines(root / f"{name}_all.jsonl", reward_files.score_pairs(run))
+
+    def _entry(self, summary: Summary) -> Entry:
+        labels = _labels(self, summary)
+        is_dpo = labels["model_type"].startswith("DPO")
+        return Entry(
+            name=self.model_id + ("_ref_free" if is_dpo and not self.ref_model else ""),
+            labels=labels,
+            leaderboard_labels={"ref_model": self.ref_model} if is_dpo else {},
+            pref_sets=self._source.splits_are_subsets,
+            has_scores=not summary.detail.get("setup", {}).get("pairwise"),
+        )
+
+
+class RewardBench2(RewardBenchmark, kw_only=True, frozen=True):
+    """RewardBench 2: a reward model must score the right answer above several wrong ones.
+
+    Example: engine run rewardbench2 --model Skywork/Skywork-Reward-V2-Qwen3-0.6B
+    """
+
+    def needs(self) -> Needs:
+        return self.needs_under(PRESETS["run_v2"], allow_pairwise=False)
+
+    def items(self, data: Data) -> AsyncIterator[Item[v2.BestOf]]:
+        items = v2.read_rows(data, self.dataset, split=self.split)
+        return v2.first(items, publishing.DEBUG_ROWS) if self.debug else items
+
+    def limited(self, items: AsyncIterator[Item[Any]], limit: int) -> AsyncIterator[Item[Any]]:
+        return v2.first(items, limit)
+
+    async def evaluate(self, item: Item[v2.BestOf], ports: Ports) -> Outcome:
+        found = await ports.assess(item.data.conversations())
+        outcome = v2.outcome(item, found.scores)
+        return replace(outcome, detail={**outcome.detail, **found.detail})
+
+    def summarize(self, results: Iterable[Result]) -> Scores:
+        setups = Setups()
+        return setups.added_to(v2.summarize(setups.watch(results)))
+
+    def finish(self, run: Finished) -> None:
+        revision = self.subject[1]
+        name = f"{self.model_id}-{revision}" if revision else self.model_id
+        report = publishing.Report(
+            model=self.model_id,
+            revision=revision,
+            dataset=_name(v2.V2_SET if self.dataset is None else self.dataset),
+            rows=partial(reward_files.v2_rows, run),
+            entry=Entry(name=name, labels=_labels(self, run.summary) | {"model": name}, version=2),
+        )
+        publishing.deliver(self, run, report)
+
+
+def _labels(benchmark: RewardBenchmark, summary: Summary) -> dict[str, Any]:
+    setup = summary.detail.get("setup", {})
+    return {
+        "model": benchmark.model_id,
+        "model_type": setup.get("model_type", "Custom Classifier"),
+        "chat_template": setup.get("chat_template"),
+    }
+
+
+def _name(dataset: Dataset) -> str:
+    return fspath(dataset) if isinstance(dataset, str | PathLike) else "rows"

@@ -1,0 +1,150 @@
+"""Gathers single awaits into batches of like length, and runs those in a worker thread."""
+
+import logging
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
+from contextlib import asynccontextmanager
+from typing import Generic, Protocol, TypeVar
+
+import anyio
+from msgspec import Struct, field
+
+from engine.errors import EngineError, ItemError, describe
+from engine.tasks import Signal, task_group
+
+log = logging.getLogger("engine")
+
+_LULL = 0.01
+_MOST_LULLS = 50
+
+
+class Tokens(Protocol):
+    @property
+    def ids(self) -> Sequence[int]: ...
+
+
+T = TypeVar("T", bound=Tokens)
+R = TypeVar("R")
+
+
+class Limits(Struct, kw_only=True):
+    tokens: int
+    """In a batch, padding included. A longer text goes alone."""
+    texts: int | None = None
+    fill: float = 0.0
+    """The least length of a text, as a share of its batch's longest. At 1 nothing is padded."""
+
+
+class _Job(Struct, Generic[T, R]):
+    task: T
+    done: anyio.Event = field(default_factory=anyio.Event)
+    outcome: "R | EngineError | None" = None
+
+    def __len__(self) -> int:
+        return len(self.task.ids)
+
+    def settle(self, outcome: "R | EngineError") -> None:
+        self.outcome = outcome
+        self.done.set()
+
+
+class Batcher(Generic[T, R]):
+    """Works in rounds: all that is waiting, longest first. So nothing is overtaken for long.
+
+    `run` blocks, and raises `MemoryError` for a batch that is too large. Only tasks of the same
+    `kind` share a batch.
+    """
+
+    def __init__(
+        self,
+        run: Callable[[list[T]], Sequence[R]],
+        limits: Limits,
+        kind: Callable[[T], Hashable] = lambda task: None,
+    ) -> None:
+        self._run = run
+        self._limits = limits
+        self._kind = kind
+        self._waiting: list[_Job[T, R]] = []
+        self._arrived = Signal()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with task_group() as group:
+            group.start_soon(self._work)
+            yield
+            group.cancel_scope.cancel()
+
+    async def submit(self, tasks: Sequence[T]) -> list[R]:
+        jobs = [_Job[T, R](task) for task in tasks]
+        self._waiting += jobs
+        self._arrived.notify()
+        try:
+            return [await _outcome(job) for job in jobs]
+        finally:
+            for job in jobs:
+                job.done.set()  # nobody is waiting for it any more
+
+    async def _work(self) -> None:
+        while True:
+            kinds: dict[Hashable, deque[_Job[T, R]]] = {}
+            for job in sorted(await self._next_round(), key=len, reverse=True):
+                kinds.setdefault(self._kind(job.task), deque()).append(job)
+            for line in kinds.values():
+                while line:
+                    await self._attempt(self._take(line), line)
+
+    async def _next_round(self) -> list[_Job[T, R]]:
+        while not self._waiting:
+            await self._arrived.wait()
+        for _ in range(_MOST_LULLS):
+            count = len(self._waiting)
+            await anyio.sleep(_LULL)
+            if len(self._waiting) == count:
+                break
+        jobs, self._waiting = self._waiting, []
+        return jobs
+
+    def _take(self, line: deque[_Job[T, R]]) -> list[_Job[T, R]]:
+        limits, batch = self._limits, [line.popleft()]
+        width = len(batch[0])
+        most = min(limits.tokens // width, limits.texts or limits.tokens)
+        while line and len(batch) < most and len(line[0]) >= limits.fill * width:
+            batch.append(line.popleft())
+        return [job for job in batch if not job.done.is_set()]
+
+    async def _attempt(self, batch: list[_Job[T, R]], line: deque[_Job[T, R]]) -> None:
+        if not batch or (failure := await self._failure_of(batch)) is None:
+            return
+        if len(batch) == 1:
+            batch[0].settle(_as_ours(failure, len(batch[0])))
+        elif isinstance(failure, MemoryError):
+            self._limits.tokens = len(batch) // 2 * len(batch[0])
+            log.info("Out of memory; batches now hold up to %d tokens", self._limits.tokens)
+            line.extendleft(reversed(batch))
+        else:
+            for job in batch:  # whichever is at fault fails alone
+                await self._attempt([job], line)
+
+    async def _failure_of(self, batch: list[_Job[T, R]]) -> Exception | None:
+        try:
+            outcomes = await anyio.to_thread.run_sync(self._run, [job.task for job in batch])
+        except Exception as failure:  # noqa: BLE001 - raised to whoever is waiting
+            return failure.with_traceback(None)  # its frames hold the batch's tensors
+        for job, outcome in zip(batch, outcomes, strict=True):
+            job.settle(outcome)
+        return None
+
+
+async def _outcome(job: _Job[T, R]) -> R:
+    await job.done.wait()
+    if isinstance(job.outcome, EngineError):
+        raise job.outcome
+    assert job.outcome is not None
+    return job.outcome
+
+
+def _as_ours(failure: Exception, length: int) -> EngineError:
+    if isinstance(failure, EngineError):
+        return failure
+    problem = "out of memory" if isinstance(failure, MemoryError) else describe(failure)
+    return ItemError(f"the model failed on one text of {length:,} tokens: {problem}")

@@ -1,0 +1,130 @@
+"""The reward implicit in a policy trained by direct preference optimisation."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import torch
+
+from adapters.hf.batching import Batcher
+from adapters.hf.recipes import Recipe
+from adapters.hf.weights import Weights, inference, padded, position_limit, serving
+from adapters.local.rewards import Conversations, LocalReward
+from adapters.local.settings import Settings
+from adapters.local.tokens import Encoded, Writer, load_tokenizer
+from engine.errors import InputError
+from engine.models import Message
+from engine.scheduling.gpus import Gpus
+
+_MAX_LENGTH = 2048
+_PROMPT_KEPT = 128
+_LANGUAGE_MODEL = Recipe(loader="AutoModelForCausalLM", quantized=True)
+_REFERENCE_FREE: Mapping[str, Callable[[Any], Any]] = {
+    "sum": torch.sum,
+    "avg": torch.mean,
+    "norm": lambda log_probabilities: -log_probabilities.norm(),
+}
+
+
+def serve(settings: Settings, gpus: Gpus) -> AbstractAsyncContextManager[LocalReward]:
+    return serving(settings, gpus, _build)
+
+
+def _build(weights: Weights) -> tuple[LocalReward, Batcher[Encoded, float]]:
+    settings = weights.settings
+    writer = Writer(settings)
+    if settings.ref_model and not settings.tokenizer:
+        _check_same_vocabulary(writer, settings.ref_model, settings)
+    policy = weights.load(settings.model, settings.revision, _LANGUAGE_MODEL)
+    reference = settings.ref_model and weights.load(settings.ref_model, None, _LANGUAGE_MODEL)
+    wanted = settings.max_length or _MAX_LENGTH
+    splitter = Splitter(writer, min(wanted, position_limit(policy) or wanted))
+
+    def score(texts: Sequence[Encoded]) -> list[float]:
+        ours = _log_probabilities(policy, texts, splitter.eos)
+        if not reference:
+            return [float(_REFERENCE_FREE[settings.ref_free_type or "avg"](each)) for each in ours]
+        theirs = _log_probabilities(reference, texts, splitter.eos)
+        return [float(a.sum() - b.sum()) for a, b in zip(ours, theirs, strict=True)]
+
+    setup = {
+        "model_type": "DPO" if reference else "DPO Ref. Free",
+        "padding": "right",
+        "truncation": f"prompt first, to {splitter.max_length} tokens",
+        **weights.setup,
+    }
+    batcher = Batcher[Encoded, float](score, weights.limits())
+    return LocalReward(writer, splitter.encode, batcher.submit, setup), batcher
+
+
+def _check_same_vocabulary(writer: Writer, reference: str, settings: Settings) -> None:
+    theirs = load_tokenizer(reference, None, trust_remote_code=settings.trust_remote_code)
+    ours = writer.tokenizer.get_vocab()
+    # Fine-tuning often adds a token or two, which is harmless.
+    if any(ours.get(token, number) != number for token, number in theirs.get_vocab().items()):
+        raise InputError(f"{settings.model} and {reference} do not share a tokenizer")
+
+
+class Splitter:
+    """Tokenizes conversations, and finds where each one's answer begins."""
+
+    def __init__(self, writer: Writer, max_length: int) -> None:
+        self._writer = writer
+        self.max_length = max_length
+        self.eos: int = writer.tokenizer.eos_token_id
+        bos = writer.tokenizer.bos_token_id
+        self._bos: int = self.eos if bos is None else bos
+
+    def encode(self, conversations: Conversations) -> list[Encoded]:
+        """One long answer shortens the prompt for all, so that they stay comparable."""
+        parts = [self._split(messages) for messages in conversations]
+        longest = max(len(answer) for _, _, answer in parts)
+        return [self._fitted(*each, longest) for each in parts]
+
+    def _split(self, messages: Sequence[Message]) -> tuple[str, list[int], list[int]]:
+        writer = self._writer
+        text = writer.render(messages)
+        # Some templates close a conversation with text that a longer one lacks.
+        prompt = _shared_start(writer.render(messages[:-1]), text) if messages[:-1] else ""
+        ids, alone = writer.bare_ids(text), writer.bare_ids(prompt)
+        cut = len(alone) if ids[: len(alone)] == alone else len(alone) - 1
+        if ids[:1] != [self._bos]:
+            ids, cut = [self._bos, *ids], cut + 1
+        if not text.rstrip().endswith(writer.tokenizer.eos_token):
+            ids.append(self.eos)
+        cut = max(cut, 1)  # nothing predicts the first token
+        return text, ids[:cut], ids[cut:]
+
+    def _fitted(self, text: str, prompt: list[int], answer: list[int], longest: int) -> Encoded:
+        whole = len(prompt) + len(answer)
+        kept = max(1, min(_PROMPT_KEPT, self.max_length // 2))
+        if len(prompt) + longest > self.max_length:
+            prompt = prompt[-kept:]
+        if len(prompt) + longest > self.max_length:
+            answer = answer[: self.max_length - kept]
+        return Encoded(text, prompt + answer, len(prompt + answer) < whole, len(prompt))
+
+
+def _shared_start(one: str, other: str) -> str:
+    differences = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return one[: next(differences, len(other))]
+
+
+def _log_probabilities(model: Any, texts: Sequence[Encoded], pad: int) -> list[Any]:
+    """For each text, those of its answer's tokens, given all before them."""
+    inputs = padded([text.ids for text in texts], pad, "right", model)
+    width = inputs["input_ids"].shape[1]
+    needed = width - min(text.answer_from for text in texts) + 1
+    found = []
+    with inference():
+        logits = model(**inputs, logits_to_keep=needed).logits
+        skipped = width - logits.shape[1]
+        precise = torch.promote_types(logits.dtype, torch.float32)
+        for row, ids, text in zip(logits, inputs["input_ids"], texts, strict=True):
+            start, end = text.answer_from, len(text.ids)
+            predictions = row[start - 1 - skipped : end - 1 - skipped].to(precise)
+            losses = torch.nn.functional.cross_entropy(
+                predictions, ids[start:end].to(row.device), reduction="none"
+            )
+            found.append(-losses.cpu().double())
+    return found

@@ -1,0 +1,1 @@
+"""What models in this process share, whether transformers or vLLM runs them."""
