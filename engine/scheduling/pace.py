@@ -52,8 +52,8 @@ class AdaptivePace:
 
     Between two moments at which a server is refusing, it has accepted exactly its quota, whether it
     refills a bucket or counts in windows. So once a second, if there were refusals, the rate is set
-    just above that; if there were none, it rises ever faster. Refusals come back at once and answers
-    may take minutes, so "accepted" means sent and not refused.
+    just above that; if there were none, it rises ever faster. Refusals come back at once and
+    answers may take minutes, so "accepted" means sent and not refused.
     """
 
     _PERIOD = 1.0

@@ -26,7 +26,8 @@ def test_a_matrix_over_two_providers_ends_in_one_ranked_table(provider):
     provider.respond = lambda body: longer_wins(body) if body["model"] == "wise" else "[[A]]"
     with Provider(lambda body: failure(401)) as locked:
         Path("project/sweep.toml").write_text(
-            f'[providers.lab]\napi = "anthropic"\nbase_url = "{provider.root}"\napi_key_env = "LAB"\n'
+            f'[providers.lab]\napi = "anthropic"\nbase_url = "{provider.root}"\n'
+            'api_key_env = "LAB"\n'
             f'[providers.locked]\nbase_url = "{locked.url}"\n'
             f'{RUN}out = "out"\nprice = "1,2"\n[run.matrix]\n'
             'model = ["lab/../lazy", "locked/m", "lab/wise"]\nseed = [0, 1]\n',

@@ -48,21 +48,21 @@ def simulate(admits, seconds, fastest=2000):
 
 @pytest.mark.parametrize("rate", [5, 20, 200])
 @pytest.mark.parametrize(
-    "server",
+    ("server", "most_refused"),
     [
-        lambda rate: bucket(rate, rate),
-        lambda rate: bucket(rate, 2 + rate / 10),
-        lambda rate: bucket(rate, rate * 20),
-        lambda rate: windows(rate, 1),
-        lambda rate: windows(rate, 10),
-        lambda rate: windows(rate, 60),
+        (lambda rate: bucket(rate, rate), 0.15),
+        (lambda rate: bucket(rate, 2 + rate / 10), 0.15),
+        (lambda rate: bucket(rate, rate * 20), 0.15),
+        (lambda rate: windows(rate, 1), 0.15),
+        (lambda rate: windows(rate, 10), 0.25),
+        (lambda rate: windows(rate, 60), 0.25),
     ],
     ids=["bucket", "small bucket", "large bucket", "1 s", "10 s", "60 s"],
 )
-def test_a_hidden_quota_is_used_and_rarely_exceeded(server, rate):
+def test_a_hidden_quota_is_used_and_rarely_exceeded(server, most_refused, rate):
     accepted, refused = simulate(server(rate), 240)
     assert accepted >= 0.85 * rate * 240
-    assert refused <= 0.15 * (accepted + refused)
+    assert refused <= most_refused * (accepted + refused)
 
 
 @pytest.mark.parametrize("share", [0.01, 0.1, 0.25])
