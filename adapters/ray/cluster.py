@@ -1,0 +1,46 @@
+"""The plug-in. Ray itself is imported only when a run has work for the cluster."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.util import find_spec
+from pkgutil import resolve_name
+
+import anyio
+
+from engine.cluster import Evaluates, Job
+from engine.errors import InputError
+from engine.secrets import without_credentials
+
+
+class RayCluster:
+    def __init__(self, address: str) -> None:
+        self._address = address
+
+    @asynccontextmanager
+    async def evaluator(self, job: Job) -> AsyncIterator[Evaluates]:
+        open_driver = await anyio.to_thread.run_sync(
+            resolve_name, "adapters.ray.driver:open_driver"
+        )
+        async with open_driver(self._address, job) as driver:
+            yield driver
+
+
+def open_cluster(address: str) -> RayCluster:
+    if find_spec("ray") is None:
+        raise InputError('`ray_address` needs Ray: pip install ".[ray]"')
+    return RayCluster(_checked(address.strip()))
+
+
+def _checked(address: str) -> str:
+    """Ray takes `local`, and an empty address, as an order to start a cluster."""
+    if address == "auto":
+        address = os.environ.get("RAY_ADDRESS") or address
+    host, _, port = address.rpartition(":")
+    is_host = host and not any(sign in host for sign in "/@ ")
+    if address == "auto" or (is_host and port.isdecimal() and 0 < int(port) < 2**16):
+        return address
+    raise InputError(
+        "`ray_address` is the HOST:PORT that `ray start --head` printed, or auto, and the command "
+        f"runs on one of that cluster's nodes; it cannot be {without_credentials(address)!r}"
+    )

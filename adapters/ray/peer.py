@@ -1,0 +1,99 @@
+"""Calls in both directions between the driver and one worker, carried in batches.
+
+A Ray call costs more than most items do. Whatever is said while one batch travels goes in the
+next, so batches grow with the load and nothing waits for one to fill.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from itertools import count
+from typing import Any
+
+from anyio.abc import TaskGroup
+
+from adapters.ray.pickling import pack, unpack
+from engine.calls.wire import Fault
+from engine.errors import EngineError, InputError, ItemError, RunStopped, describe
+from engine.tasks import Signal
+
+Handler = Callable[..., Awaitable[Any]]
+
+
+class Lost(Exception):
+    """The other end is gone."""
+
+
+class Peer:
+    """One end. The other end calls the methods of `serves`, each in a task of `group`."""
+
+    def __init__(self, serves: object, group: TaskGroup) -> None:
+        self._serves = serves
+        self._group = group
+        self._numbers = count()
+        self._awaited: dict[int, asyncio.Future[Any]] = {}
+        self._outbox: list[tuple[int | None, str, Any]] = []
+        self._said = Signal()
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        number = next(self._numbers)
+        answer = self._awaited[number] = asyncio.get_running_loop().create_future()
+        self._say(number, method, arguments)
+        try:
+            return await answer
+        finally:
+            del self._awaited[number]
+
+    def tell(self, method: str, *arguments: Any) -> None:
+        """Call a plain method, and wait for nothing."""
+        self._say(None, method, arguments)
+
+    async def next_batch(self) -> bytes:
+        while not self._outbox:
+            await self._said.wait()
+        messages, self._outbox = self._outbox, []
+        try:
+            return pack(messages)
+        except Exception as error:
+            raise RunStopped(f"an item cannot be sent by Ray: {describe(error)}") from error
+
+    def receive(self, batch: bytes) -> None:
+        for number, verb, content in unpack(batch):
+            if verb in ("return", "raise"):
+                self._settle(number, verb, content)
+            elif number is None:
+                getattr(self._serves, verb)(*content)
+            else:
+                self._group.start_soon(self._answer, number, getattr(self._serves, verb), content)
+
+    def lose(self) -> None:
+        for answer in self._awaited.values():
+            if not answer.done():
+                answer.set_exception(Lost())
+
+    def _say(self, number: int | None, verb: str, content: Any) -> None:
+        self._outbox.append((number, verb, content))
+        self._said.notify()
+
+    async def _answer(self, number: int, handler: Handler, arguments: tuple[Any, ...]) -> None:
+        try:
+            self._say(number, "return", await handler(*arguments))
+        except Exception as error:  # noqa: BLE001 - raised at the other end
+            self._say(number, "raise", _portable(error))
+
+    def _settle(self, number: int, verb: str, content: Any) -> None:
+        if (answer := self._awaited.get(number)) is None or answer.done():
+            return
+        if verb == "return":
+            answer.set_result(content)
+        else:
+            kind, arguments, keywords = content
+            answer.set_exception(kind(*arguments, **keywords))
+
+
+def _portable(error: Exception) -> tuple[type[Exception], tuple[str, ...], dict[str, Any]]:
+    """How to make an exception that says the same and reaches as far. Not every one pickles."""
+    if isinstance(error, Fault):
+        return Fault, (error.kind, str(error)), {"wait": error.wait, "instead": error.instead}
+    reaches: tuple[type[EngineError], ...] = (RunStopped, InputError)
+    kind = next((kind for kind in reaches if isinstance(error, kind)), ItemError)
+    return kind, (describe(error),), {}
