@@ -10,7 +10,7 @@ from aiohttp import web
 
 from tests.support import engine, need, pairs, write_jsonl
 from tests.support.hub import TOKEN, Hub, Repository
-from tests.support.provider import Provider, failure, longer_wins
+from tests.support.provider import Provider, failure
 
 CARD = """\
 ---
@@ -143,6 +143,7 @@ def test_a_refused_upload_is_resumable_and_costs_no_further_call(judge, hub, pro
     refused = judge("--results_repo me/board", HF_TOKEN="hf_someone_elses")
     assert refused.returncode == 3
     assert "cannot publish to me/board" in refused.stderr
+    assert "3 scored" in refused.stdout
     assert "hf_someone_elses" not in refused.stderr
     assert judge("--results_repo me/board").returncode == 0
     assert (len(provider.bodies), len(hub.datasets["me/board"].files())) == (3, 2)
@@ -166,7 +167,7 @@ class Wandb(Provider):
     """A W&B server that has one run, `lab/rm/abc`."""
 
     def __init__(self):
-        super().__init__(longer_wins)
+        super().__init__()
         self.summary = {"loss": 0.5}
         self.config = {"hf_name": {"value": "baseline/length"}}
         self.app.router.add_post("/graphql", self._answer)
@@ -214,3 +215,12 @@ def test_a_wandb_run_that_is_not_there_is_refused_first(judge, wandb, provider, 
     done = judge("--wandb_run lab/rm/xyz", **wandb.variables(tmp_path))
     assert (done.returncode, provider.bodies) == (2, [])
     assert "cannot read the W&B run lab/rm/xyz" in done.stderr
+
+
+def test_a_reward_model_is_taken_from_the_wandb_run(hub, wandb, tmp_path):
+    words = ["--dataset", write_jsonl("pairs.jsonl", pairs(2)), "--wandb_run", "lab/rm/abc"]
+    environment = hub.environment(tmp_path / "home", **wandb.variables(tmp_path))
+    done = engine("run", "rewardbench", *words, env=environment)
+    assert done.returncode == 0, done.stderr
+    written = [wandb.summary[f"rewardbench/{name}"] for name in ("model", "accuracy")]
+    assert written == ["baseline/length", 1.0]

@@ -9,7 +9,7 @@ import uuid
 
 import pytest
 
-from tests.support import ROOT, need
+from tests.support import ROOT, need, pairs, write_jsonl
 
 EXTRAS = os.environ.get("ENGINE_TEST_IMAGE_EXTRAS")
 
@@ -44,11 +44,12 @@ def image(tmp_path):
         docker("rmi", base)
 
 
-def test_the_image_scores_pairs_with_no_network(image):
-    run = ["run", "--rm", "--network=none", f"--volume={ROOT / 'examples'}:/data:ro", image]
+def test_the_image_scores_pairs_with_no_network(image, tmp_path):
+    write_jsonl(tmp_path / "pairs.jsonl", pairs(3))
+    run = ["run", "--rm", "--network=none", f"--volume={tmp_path}:/data:ro", image]
     flags = "--model baseline/length --dataset /data/pairs.jsonl --json"
     counts = json.loads(docker(*run, "engine", "run", "rewardbench", *flags.split()))["counts"]
-    assert counts["scored"] == counts["planned"] > 0
+    assert counts["scored"] == 3
     assert ".git" not in docker(*run, "ls", "-A", "/opt/source").split()
     if "models" in EXTRAS:
         docker(*run, "python", "-c", "import torch; from transformers import AutoModel")
