@@ -12,7 +12,7 @@ import httpx
 from engine import plugins
 from engine.calls.members import plugin_for
 from engine.calls.wire import Api
-from engine.core import Engine
+from engine.core import Engine, shared_by
 from engine.errors import EngineError, InputError, describe
 from engine.models import ModelSpec, Provider
 from engine.scheduling.gpus import GpuPool, GpuShare, visible_gpus
@@ -53,7 +53,7 @@ async def check_everything(config: Path | None) -> list[Finding]:
 
 
 def _check_runs(sweep: Sweep) -> Iterator[Finding]:
-    shared = Engine(providers=sweep.providers)._shared
+    shared = shared_by(Engine(providers=sweep.providers))
     for run in sweep.runs:
         try:
             with ExitStack() as resources:

@@ -89,6 +89,11 @@ class Engine:
                 group.cancel_scope.cancel()
 
 
+def shared_by(engine: Engine) -> Shared:
+    """For the command line, which drives runs itself in order to show and to stop them."""
+    return engine._shared
+
+
 async def _produce(
     run: Run, sender: MemoryObjectSendStream[Result], failures: list[Exception]
 ) -> None:

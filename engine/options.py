@@ -1,12 +1,14 @@
 """A benchmark's typed fields, read once for flags, `engine.toml`, Python and `run.json`."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import msgspec
 
@@ -14,6 +16,8 @@ from engine.errors import InputError, unknown
 from engine.secrets import without_credentials
 
 S = TypeVar("S", bound=msgspec.Struct)
+
+_URL = re.compile(r"\s*\w+://\S+\s*")
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Natural = Annotated[int, msgspec.Meta(ge=0)]
@@ -46,6 +50,7 @@ class Field:
     type: Any
     default: Any
     option: Option
+    takes_paths: bool
 
     @property
     def required(self) -> bool:
@@ -78,7 +83,9 @@ def fields(kind: type[msgspec.Struct]) -> dict[str, Field]:
             hint = Annotated[hint.__origin__, *constraints] if constraints else hint.__origin__
         has_factory = field.default_factory is not msgspec.NODEFAULT
         default = field.default_factory() if has_factory else field.default
-        declared[field.name] = Field(field.name, option.written or hint, default, option)
+        declared[field.name] = Field(
+            field.name, option.written or hint, default, option, _takes_paths(hint)
+        )
     return declared
 
 
@@ -133,32 +140,38 @@ def label(value: object) -> str:
 def recorded(benchmark: msgspec.Struct, *roles: str) -> dict[str, Any]:
     """The options with one of `roles` (or all), as JSON values that hold no secret and no rows."""
     return {
-        field.name: _record(getattr(benchmark, field.name), field.option)
+        field.name: _record(getattr(benchmark, field.name), field)
         for field in fields(type(benchmark)).values()
         if not roles or field.option.role in roles
     }
 
 
-def _record(value: Any, option: Option) -> Any:
+def _record(value: Any, field: Field) -> Any:
+    option = field.option
     if isinstance(value, str | PathLike):
-        text = fspath(value)
-        is_file = option.role == "input" and "://" not in text and _exists(text)
-        return str(Path(text).resolve()) if is_file else without_credentials(text)
+        return _record_text(fspath(value), field)
     if option.written is None or value is None or isinstance(value, int | float | Mapping):
         return msgspec.json.decode(msgspec.json.encode(value, enc_hook=str))
     if not isinstance(value, Iterable):
         return label(value)
     if isinstance(value, list | tuple) and not (value and _is_row(value[0], option)):
-        return [_record(member, option) for member in value]
+        return [_record(member, field) for member in value]
     return "<rows>"
+
+
+def _record_text(text: str, field: Field) -> str:
+    if _URL.fullmatch(text):
+        return without_credentials(text)
+    # In full, so that `rescore` finds the file from any working directory.
+    if field.takes_paths and field.option.role != "identity":
+        with suppress(OSError, RuntimeError, ValueError):
+            return str(Path(text).expanduser().resolve(strict=True))
+    return text
 
 
 def _is_row(value: object, option: Option) -> bool:
     return option.role == "input" and not isinstance(value, str | PathLike)
 
 
-def _exists(text: str) -> bool:
-    try:
-        return bool(text) and Path(text).exists()
-    except OSError:
-        return False
+def _takes_paths(hint: Any) -> bool:
+    return (get_origin(hint) or hint) in (Path, PathLike) or any(map(_takes_paths, get_args(hint)))

@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from engine import options, plugins
 from engine.benchmark import Benchmark
+from engine.core import Engine
 from engine.data import read_text
 from engine.errors import InputError, unknown
 from engine.models import Provider
@@ -34,10 +35,11 @@ class Settings(Struct, kw_only=True, frozen=True):
         str | None, Option("Evaluate on this running Ray cluster: HOST:PORT, or auto.")
     ] = None
 
-    def engine_arguments(self) -> dict[str, Any]:
+    def engine(self, providers: Mapping[str, Provider]) -> Engine:
         listed = [self.gpu_ids] if isinstance(self.gpu_ids, str) else self.gpu_ids
         gpu_ids = None if listed is None else " ".join(map(str, listed)).replace(",", " ").split()
-        return {**msgspec.structs.asdict(self), "gpu_ids": gpu_ids}
+        limits = {name: getattr(self, name) for name in Settings.__struct_fields__}
+        return Engine(**limits | {"gpu_ids": gpu_ids, "providers": providers})
 
 
 class SweepSettings(Settings, kw_only=True, frozen=True):

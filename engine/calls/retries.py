@@ -38,7 +38,7 @@ class Health:
         self.in_flight = 0
         self._has_answered = False
         self._failures = 0
-        self._deadline = 0.0
+        self._failing_since = 0.0
 
     def answered(self) -> None:
         self._has_answered = True
@@ -48,11 +48,10 @@ class Health:
         if fault.kind == "adapted":
             return False
         patience = 120.0 if fault.kind == "throttled" else 10.0 if self._has_answered else 3.0
-        deadline = now + patience + (fault.wait or 0.0)
         if not self._failures:
-            self._deadline = deadline
+            self._failing_since = now
         self._failures += 1
         # More than one call's retries, so that a single bad item cannot condemn the endpoint;
         # and more than are in flight, as those may yet be answered.
         enough = self.in_flight + (3 if fault.kind == "unreachable" else 16)
-        return now > self._deadline and self._failures >= enough
+        return self._failures >= enough and now - self._failing_since > patience + (fault.wait or 0)

@@ -14,7 +14,7 @@ from engine.calls.budget import Budget
 from engine.cli import tables
 from engine.cli.display import show_notices, show_progress
 from engine.cli.terminal import print_json, say
-from engine.core import Engine
+from engine.core import shared_by
 from engine.dry_run import Forecast, forecast
 from engine.errors import EngineError, InputError, RunStopped
 from engine.records import Summary
@@ -33,17 +33,14 @@ class Ended(Struct):
 class Session:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
-        self._engine = Engine(
-            providers=sweep.providers,
-            **{k: v for k, v in sweep.settings.engine_arguments().items() if k != "max_cost"},
-        )
+        self._engine = sweep.settings.engine(sweep.providers)
         self._running: list[Run] = []
         self.signal: int | None = None
         self.found_bad_input = False
 
     async def forecast(self) -> list[Forecast]:
         return [
-            await forecast(planned.benchmark, self._engine._shared, planned.out)
+            await forecast(planned.benchmark, shared_by(self._engine), planned.out)
             for planned in self._sweep.runs
         ]
 
@@ -67,7 +64,7 @@ class Session:
 
     async def _prepare(self, planned: Planned, budget: Budget | None, stack: ExitStack) -> Run:
         run = stack.enter_context(
-            closing(Run(planned.benchmark, self._engine._shared, planned.out))
+            closing(Run(planned.benchmark, shared_by(self._engine), planned.out))
         )
         try:
             await run.prepare(budget)

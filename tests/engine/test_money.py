@@ -127,3 +127,14 @@ def test_rescore_reads_the_saved_replies_again_from_any_folder(provider, tmp_pat
     lacking = engine("rescore", "run", "--json")
     assert (lacking.returncode, json.loads(lacking.stdout)["counts"]["scored"]) == (3, 3)
     assert len(provider.bodies) == 4
+
+
+def test_text_that_looks_like_a_path_or_holds_a_url_is_recorded_as_it_is(provider):
+    Path("truth").mkdir()
+    write_jsonl("rows.jsonl", [{"truth": "a"}])
+    rubric = ["--template", "See https://example.invalid/?q={{ truth }}", "--choices", "a", "b"]
+    where = ["--base-url", provider.url, "--dataset", "rows.jsonl", "--out", "run"]
+    assert (
+        engine("run", "judge", "--model", "m", *where, *rubric, "--label", "truth").returncode == 0
+    )
+    assert engine("rescore", "run").returncode == 0
