@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from engine.figures import dollars, headline, percent
+from engine.figures import headline, percent
 from engine.records import Summary
 
 _BINS = 60
@@ -42,7 +42,7 @@ def cost_against_score(summaries: Sequence[Summary]) -> Chart | None:
         )
         for run, cost, figure in priced
     ]
-    return Chart(list(map(dollars, _ticks(top))), [percent(y)[:-3] for y in _ticks(1)], series)
+    return Chart([f"${x:,g}" for x in _ticks(top)], [percent(y)[:-3] for y in _ticks(1)], series)
 
 
 def throughput(finishes: Sequence[Counter[int]]) -> Chart | None:
@@ -82,4 +82,4 @@ def _round_up(value: float) -> float:
     if value <= 0:
         return 1.0
     unit = 10.0 ** math.floor(math.log10(value))
-    return next(unit * step for step in (1, 2, 4, 6, 8, 10, 20) if unit * step >= value)
+    return next(unit * step for step in (1, 1.2, 1.6, 2, 4, 6, 8, 10, 12) if unit * step >= value)
