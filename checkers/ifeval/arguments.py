@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, Literal, get_type_hints
 
@@ -83,11 +84,10 @@ class Signature:
 
     def __init__(self, rule: Callable[..., object]) -> None:
         _, *parameters = inspect.signature(rule).parameters.values()
-        hints = get_type_hints(rule, include_extras=True) if inspect.isroutine(rule) else {}
         named = [each for each in parameters if each.kind is not each.VAR_KEYWORD]
         self.takes_processor = any(each.name == "processor" for each in named)
         self._takes_any = len(named) < len(parameters)
-        fields = [_field(each, hints) for each in named if each.name != "processor"]
+        fields = [_field(each) for each in named if each.name != "processor"]
         self._kind = msgspec.defstruct(
             "Kwargs", fields, kw_only=True, forbid_unknown_fields=not self._takes_any
         )
@@ -98,8 +98,16 @@ class Signature:
         return {name: getattr(converted, name, value) for name, value in kwargs.items()}
 
 
-def _field(parameter: inspect.Parameter, hints: Mapping[str, Any]) -> Any:
-    field = (parameter.name, hints.get(parameter.name, Any))
+def resolve_annotations(rule: Callable[..., object]) -> None:
+    """Evaluate those written as strings now, as a worker process lacks a script's names."""
+    if inspect.isfunction(rule):
+        with suppress(NameError):  # imported only for a type checker
+            rule.__annotations__ = get_type_hints(rule, include_extras=True)
+
+
+def _field(parameter: inspect.Parameter) -> Any:
+    kind = parameter.annotation
+    field = (parameter.name, Any if kind is parameter.empty or isinstance(kind, str) else kind)
     return field if parameter.default is parameter.empty else (*field, None)
 
 

@@ -136,8 +136,8 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
         return outcomes.answered(task, reply, ours, theirs)
 
     def summarize(self, results: Iterable[Result]) -> Scores:
-        hard = self.pass_k_hard or self.samples > 1
-        return summarize(results, pass_at_k_credits(self.pass_k, hard=hard))
+        pass_at_k = pass_at_k_credits(self.pass_k, hard=self.pass_k_hard or self.samples > 1)
+        return summarize(results, pass_at_k, None if self.registry else self.language)
 
     def finish(self, run: Finished) -> None:
         if (folder := self.output_dir or run.folder) is None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from checkers.ifeval import reports
@@ -9,7 +10,7 @@ from checkers.ifeval.examples import InputExample
 from checkers.ifeval.registry import InstructionRegistry, instruction_registry
 from checkers.ifeval.reports import LOOSE, STRICT, OutputExample, PassAtKExample, Report
 from checkers.ifeval.rules.counting import excerpt
-from checkers.ifeval.tally import Credit, Tally, any_passes, pass_at_k_credits
+from checkers.ifeval.tally import Credit, Tally, any_passes, pass_at
 from checkers.ifeval.verdicts import Verdict, grade
 from engine.errors import InputError
 from engine.figures import percent
@@ -57,8 +58,7 @@ class Evaluator:
         for prompt in (example.prompt for example in examples):
             if prompt in responses and (count := len(responses[prompt])) < k:
                 raise InputError(f"`k` is {k}, but {excerpt(prompt)} has {count} response(s)")
-        (credit,) = pass_at_k_credits(k, hard=False).values()
-        return self._evaluate_lists(examples, responses, credit)
+        return self._evaluate_lists(examples, responses, partial(pass_at, k))
 
     def test_instruction_following_strict(self, inp: InputExample, response: str) -> OutputExample:
         return _output(inp, response, self._grade(inp, response).strict)

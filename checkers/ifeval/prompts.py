@@ -104,6 +104,8 @@ class Join(Struct, frozen=True, kw_only=True):
 
 
 def _account_for(rows: int, taken: int, data: Data) -> None:
+    if not rows:
+        raise InputError("`responses` has no rows")
     if not taken:
         raise InputError(
             f"none of the {rows:,} row(s) in `responses` has the `key` or the exact `prompt` of a "

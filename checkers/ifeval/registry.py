@@ -8,7 +8,7 @@ from copy import copy
 from functools import partial
 from typing import Any, TypeVar
 
-from checkers.ifeval.arguments import signature_of, without_nulls
+from checkers.ifeval.arguments import resolve_annotations, signature_of, without_nulls
 from checkers.ifeval.examples import InputExample
 from checkers.ifeval.languages import BaseLanguageProcessor, EnglishProcessor
 from checkers.ifeval.rules import STANDARD, Rule, refuse_contradiction
@@ -50,6 +50,7 @@ class InstructionRegistry:
         """
 
         def add(rule: R) -> R:
+            resolve_annotations(rule)
             self._rules[instruction_id] = rule
             return rule
 

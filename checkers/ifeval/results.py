@@ -1,5 +1,6 @@
 """From a run's results to its scores, and to the original's output files."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -15,6 +16,7 @@ from checkers.ifeval.tally import Credit, Samples, Tally
 from engine.records import Estimate, Result, Scores
 from engine.storage.log import replace_file, replace_json
 
+_CYRILLIC = re.compile("[А-я]")
 _NAMED_IN_A_NOTE = 10
 _REMARKS = {
     "reworded": "response(s) were joined by key to a prompt that is worded differently",
@@ -69,11 +71,17 @@ class _Figures:
         return {name: estimate for group in groups for name, estimate in group.items()}
 
 
-def summarize(results: Iterable[Result], pass_at_k: Mapping[str, Credit]) -> Scores:
+def summarize(
+    results: Iterable[Result], pass_at_k: Mapping[str, Credit], language: str | None
+) -> Scores:
+    """`language` is that of the rules, unless they are the user's own."""
     ours, theirs = _Figures(pass_at_k), _Figures(pass_at_k)
     missing: list[str] = []
     remarks: Counter[str] = Counter()
+    scripts: Counter[str] = Counter()
     for prompt in _by_prompt(results):
+        if wording := prompt.prompt:
+            scripts["ru" if _CYRILLIC.search(wording) else "en"] += 1
         ours.add(prompt.instructions, prompt.strict, prompt.loose)
         theirs.add(prompt.instructions, *prompt.as_reference())
         if "missing" in prompt.results[0].detail:
@@ -86,9 +94,16 @@ def summarize(results: Iterable[Result], pass_at_k: Mapping[str, Credit]) -> Sco
         subsets=ours.plain.strict.subsets(),
         reference_metrics=theirs.metrics(),
         reference_subsets=theirs.plain.strict.subsets(),
-        notes=list(_notes(missing, remarks)),
+        notes=[*_doubts(language, scripts), *_notes(missing, remarks)],
         detail={"missing": missing, "loose_subsets": ours.plain.loose.subsets()},
     )
+
+
+def _doubts(language: str | None, scripts: Counter[str]) -> Iterator[str]:
+    """The wrong language's rules give a low score and no error."""
+    for likely, count in scripts.most_common(1):
+        if language and count > scripts[language]:
+            yield f"Scored as `{language}`, but the prompts' alphabet suggests --language {likely}."
 
 
 def _notes(missing: list[str], remarks: Counter[str]) -> Iterator[str]:

@@ -101,6 +101,7 @@ def test_a_bad_last_row_costs_nothing(tmp_path, provider):
         ({"responses": [{"key": 1, "response": "a"}], "samples": 2}, "`samples` is for a model"),
         ({"responses": [{"key": 1, "responses": ["a"]}], "pass_k": 2}, "row 1: `pass_k` is 2"),
         ({"responses": [{"key": 1, "answer": "a"}]}, "row 1: missing the field `response`"),
+        ({"responses": []}, "has no rows"),
         ({"responses": [{"response": "a"}]}, "row 1: missing the field `prompt`"),
         ({"responses": [{"prompt": "other", "response": "a"}]}, "none of the 1 row"),
         ({"model": Scripted(), "dataset": [prompt(1), prompt(1)]}, "row 2: duplicate"),
@@ -199,6 +200,18 @@ async def test_the_null_filled_layout_scores_as_the_plain_one(tmp_path):
     )
 
 
+async def test_the_default_set_is_the_languages_and_the_wrong_language_is_remarked_on(tmp_path):
+    """A local folder that has the repository's name and layout stands in for the Hub."""
+    prompts, responses = EXAMPLES / "prompts_ru.jsonl", EXAMPLES / "responses_ru.jsonl"
+    folder = tmp_path / "kaleinaNyan/instruction-following-eval"
+    folder.mkdir(parents=True)
+    write_jsonl(folder / "ru.jsonl", [{"content": json.dumps(row)} for row in read_jsonl(prompts)])
+    right = await run(responses=responses, language="ru")
+    assert (right.metrics["prompt_strict"].value, right.notes) == (2 / 3, [])
+    (note,) = (await run(dataset=prompts, responses=responses)).notes
+    assert "--language ru" in note
+
+
 async def test_an_endless_source_of_prompts_is_streamed():
     class Terse:
         async def complete(self, request):
@@ -225,7 +238,9 @@ def test_editing_an_own_rule_scores_again_without_asking_again(tmp_path, provide
 
 
 UNGUARDED = """
+from __future__ import annotations
 import asyncio, os
+from typing import Optional
 from checkers import IFEval
 from checkers.ifeval import BaseLanguageProcessor, InstructionRegistry
 from engine import Engine
@@ -239,11 +254,11 @@ class Letters(BaseLanguageProcessor):
 registry = InstructionRegistry(Letters())
 
 @registry.register("own:elsewhere")
-def elsewhere(text, owner: int):
-    return os.getpid() != owner
+def elsewhere(text, owner: Optional[int]):
+    return abs(os.getpid() - owner) > 0
 
 ids = ["own:elsewhere", "length_constraints:number_words"]
-kwargs = [{"owner": os.getpid()}, {"num_words": 2, "relation": "at least"}]
+kwargs = [{"owner": str(os.getpid())}, {"num_words": 2, "relation": "at least"}]
 rows = [
     {"key": n, "prompt": "", "instruction_id_list": ids, "kwargs": kwargs, "response": str(n)}
     for n in range(2500)
