@@ -51,8 +51,8 @@ def _dispatch(words: list[str]) -> int:
     if "_ARGCOMPLETE" in os.environ:
         import argcomplete
 
-        argcomplete.autocomplete(_parser(os.environ.get("COMP_LINE", "").split()[1:]))
-    parser = _parser(words)
+        argcomplete.autocomplete(build_parser(os.environ.get("COMP_LINE", "").split()[1:]))
+    parser = build_parser(words)
     arguments, unknown = parser.parse_known_args(words)
     if arguments.command is None:
         parser.print_help(sys.stderr)
@@ -63,7 +63,7 @@ def _dispatch(words: list[str]) -> int:
     return status
 
 
-def _parser(words: list[str]) -> Parser:
+def build_parser(words: list[str]) -> Parser:
     """Only the command that was typed is imported in full."""
     parser = Parser(prog="engine", description=_DESCRIPTION, epilog=_EPILOG)
     parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
