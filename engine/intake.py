@@ -36,9 +36,10 @@ def read_items(benchmark: Benchmark, data: Data) -> AsyncGenerator[Item[Any], No
 
 
 def selected(item: Item[Any]) -> Selected:
-    fingerprint = digest((item.id, item.data, item.subset, item.group), item.origin)
-    if item.task is not None:
-        fingerprint = digest((item.id, item.task), item.origin)[:16] + fingerprint[16:]
+    task = item.data if item.task is None else item.task
+    fingerprint = digest((item.id, task, item.subset, item.group), item.origin)
+    if task is not item.data:
+        fingerprint = fingerprint[:16] + digest((fingerprint, item.data), item.origin)[16:]
     return Selected(item.id, item.attempt, fingerprint, item.subset, item.group)
 
 
