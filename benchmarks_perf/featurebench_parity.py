@@ -61,9 +61,7 @@ def main() -> None:
     names = sorted(engine.keys() | peer.keys())
     different = [name for name in names if engine.get(name, "absent") != peer.get(name, "absent")]
     for name in different:
-        print(
-            f"{name}\n  engine:  {engine.get(name, 'absent')}\n  fb eval: {peer.get(name, 'absent')}"
-        )
+        print(name, engine.get(name, "absent"), peer.get(name, "absent"), sep="\n  ")
     reports = sum(name.endswith("report.json") for name in names)
     figure = f"{len(names) - len(different)} of {len(names)}"
     report(f"files that agree with fb eval's ({reports} are reports)", figure, not different)

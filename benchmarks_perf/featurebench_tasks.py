@@ -161,9 +161,15 @@ def write_files(folder: Path, pairs: list[tuple[dict[str, Any], str | None]]) ->
 
 
 def every_case(image: str) -> list[tuple[dict[str, Any], str | None]]:
-    impatient = {"repo_settings": json.dumps({"timeout_run": 10})}
+    """To save time, only the cases that are about the other test files have any."""
+    columns: dict[str, dict[str, Any]] = {
+        "correct": {},
+        "regressing": {},
+        "weakened-tests": {},
+        "hanging": {"repo_settings": json.dumps({"timeout_run": 10})},
+    }
     return [
-        (task(image, name, level, **(impatient if name == "hanging" else {})), patch)
+        (task(image, name, level, **columns.get(name, {"PASS_TO_PASS": []})), patch)
         for level, patches in ((1, LEVEL_1), (2, LEVEL_2))
         for name, patch in patches.items()
     ]

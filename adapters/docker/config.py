@@ -27,7 +27,7 @@ def container_config(
     return {
         "Image": spec.image,
         "Entrypoint": ["bash", "-c", shell.PROGRAM, "sandbox", str(math.ceil(spec.lifetime))],
-        "User": "root",
+        "User": "0",
         "WorkingDir": spec.workdir,
         "Env": [f"{name}={value}" for name, value in environment.items()],
         "Labels": dict(labels),

@@ -1,6 +1,6 @@
 """Running commands through one shell, which is the container's first process.
 
-An order down its input takes about a millisecond, where a Docker exec takes a hundred. As process
+An order down its input takes a few milliseconds, where a Docker exec takes a hundred. As process
 1 it cannot be killed from inside, and can kill everything else at a stroke. When its input closes,
 as it does however the engine dies, it exits and the container goes with it.
 """
@@ -20,10 +20,12 @@ set -m
 lifetime=$1
 trap exit ALRM
 watch() { { sleep $((lifetime > SECONDS ? lifetime - SECONDS : 0)) && kill -ALRM 1; } & }
-finish() { kill -KILL -1; watch; printf '%s%3s' "$mark" "$1"; }
+finish() { while kill -KILL -1; do sleep 0.001; done; watch; printf '%s%3s' "$mark" "$1"; }
 run() { trap : HUP INT QUIT TERM; ("$@") </dev/null 2>&1; finish $?; }
-store() { (mkdir -p -- "${1%/*}/" && exec >"$1" || { head -c "$2" >/dev/null; exit 1; }
-           head -c "$2") 2>&1; finish $?; }
+store() {
+  head -c "$2" | { mkdir -p -- "${1%/*}/" && cat >"$1" || { cat >/dev/null; false; }; } 2>&1
+  finish $?
+}
 watch
 while IFS= read -r -d '' order; do eval "$order"; done
 """
@@ -46,6 +48,7 @@ class Shell:
         # Ends each answer. It is sent down the input, so no command can see it.
         self._mark = secrets.token_hex(16).encode()
         self._unread = b""
+        self._is_busy = False
 
     async def greet(self) -> None:
         await self._send(f"mark={self._mark.decode()}; finish 0")
@@ -57,6 +60,7 @@ class Shell:
             await self._send(f"run {shlex.join(command)} &")
             return output.ended(int(await self._answer(output)))
         with anyio.fail_after(_TIME_TO_KILL):
+            self._is_busy = False
             await self._send(f"finish {_KILLED.decode()}")
             while await self._answer(output) != _KILLED:
                 pass  # the command ended by itself just as its time ran out
@@ -74,6 +78,9 @@ class Shell:
             raise ValueError("a command or path cannot hold a NUL")
         if not is_open(self._stream):
             raise EOFError("the container has ended")
+        if self._is_busy:
+            raise EOFError("an earlier call was cancelled or is still going; renew the container")
+        self._is_busy = True
         await self._stream.write_in(order.encode(errors="surrogateescape") + b"\0" + content)
 
     async def _answer(self, output: "_Capped") -> bytes:
@@ -83,7 +90,7 @@ class Shell:
             before, mark, after = self._unread.partition(self._mark)
             if mark and len(after) >= _STATUS_SIZE:
                 output.add(before)
-                self._unread = after[_STATUS_SIZE:]
+                self._unread, self._is_busy = after[_STATUS_SIZE:], False
                 return after[:_STATUS_SIZE]
             output.add(self._unread[:-ending])
             self._unread = self._unread[-ending:]

@@ -70,7 +70,7 @@ def _is_machinery(path: PurePosixPath, state: State, tests: Sequence[PurePosixPa
     if state == "changed":
         return is_with_tests
     # No official test can depend on a new file, unless Python takes it for another.
-    return (is_with_tests and path.name == "__init__.py") or _shadows_runner(path, tests)
+    return (is_with_tests and path.name == "__init__.py") or _shadows_runner(path, is_with_tests)
 
 
 def _test_folders(path: PurePosixPath, tests: Iterable[PurePosixPath]) -> list[PurePosixPath]:
@@ -80,9 +80,9 @@ def _test_folders(path: PurePosixPath, tests: Iterable[PurePosixPath]) -> list[P
     return [folders[0] for folders in named if folders]
 
 
-def _shadows_runner(path: PurePosixPath, tests: Iterable[PurePosixPath]) -> bool:
+def _shadows_runner(path: PurePosixPath, is_with_tests: bool) -> bool:
     module = path.parent if path.name in ("__init__.py", "__main__.py") else path
     name = module.name.partition(".")[0]
-    roots = {PurePosixPath(), PurePosixPath("src"), *(test.parent for test in tests)}
+    is_importable = is_with_tests or str(module.parent) in (".", "src")
     is_taken = _RUNNER_MODULE.fullmatch(name) or name in sys.stdlib_module_names
-    return path.suffix in (".py", ".so", "") and module.parent in roots and bool(is_taken)
+    return path.suffix in (".py", ".so", "") and is_importable and bool(is_taken)

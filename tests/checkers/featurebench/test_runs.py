@@ -1,0 +1,190 @@
+"""The command and its options, in real containers."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+
+from benchmarks_perf.featurebench_tasks import (
+    CORRECT,
+    LEVEL_1,
+    MASKED,
+    MONEY,
+    ORIGINAL,
+    PARTIAL,
+    SCHEMA,
+    SHARES,
+    STUB,
+    TARGET,
+    diff,
+    edit,
+    task,
+    write_files,
+)
+from checkers import FeatureBench
+from engine import Engine
+from tests.support import engine, read_jsonl, start_engine, wait_until
+from tests.support.docker import containers_of, docker
+
+RUN = ["run", "featurebench", "-p", "agent/output.jsonl", "--dataset", "agent/tasks.jsonl"]
+QUICK = "pytest -rA -k 'not currencies'"
+
+
+@pytest.fixture
+def row(task_image):
+    def make(name="a", level=1, settings=None, **columns):
+        settings = json.dumps({"test_cmd": QUICK, **(settings or {})})
+        return task(
+            task_image, name, level, **{"PASS_TO_PASS": [], "repo_settings": settings, **columns}
+        )
+
+    return make
+
+
+async def grade(*pairs, **options):
+    """The results that this try adds, by the tasks' short names."""
+    tasks, predictions = write_files(Path("agent"), list(pairs))
+    journal = Path("agent/results.jsonl")
+    before = len(read_jsonl(journal)) if journal.exists() else 0
+    async with Engine(gpu_ids=[]) as running:
+        benchmark = FeatureBench(**{"predictions_path": predictions, "dataset": tasks, **options})
+        await running.run(benchmark, "agent")
+    return {result["id"].split(".")[-2]: result for result in read_jsonl(journal)[before:]}
+
+
+def files_of(name):
+    [folder] = Path("agent/eval_outputs").glob(f"*.{name}.lv?/attempt-1")
+    return folder
+
+
+def test_gold_reverses_the_mask_whatever_its_lines_start_with(row):
+    schema = ORIGINAL[SCHEMA].splitlines(keepends=True)[0]
+    mask = diff(ORIGINAL, {SHARES: STUB, SCHEMA: schema, TARGET: None})
+    write_files(Path("agent"), [(row(patch=mask), None), (row(level=2), None)])
+    done = engine(*RUN[:2], "-p", "gold", *RUN[4:], "--n-concurrent", 2, "--timeout", 0, "--json")
+    summary = json.loads(done.stdout)
+    assert (done.returncode, summary["metrics"]["resolved"]["value"]) == (0, 1)
+    assert summary["skipped"] == {"level 2 tasks, which have no gold patch": 1}
+    [patch] = Path("runs/gold/eval_outputs").glob("*/attempt-1/patch.diff")
+    assert "\n+-- one row for each share" in patch.read_text()
+    assert TARGET not in patch.read_text()
+
+
+async def test_only_edited_and_named_predictions_are_graded_again(row):
+    a, b, c = row("a"), row("b"), row("c")
+    await grade((a, edit(PARTIAL)), (b, ""), (c, None))
+    assert (files_of("a") / "test_output.txt").exists()
+    Path("ids.txt").write_text(f"\ufeff{c['instance_id']}\r\n\r\n")
+    again = await grade((a, LEVEL_1["rejected"]), (b, ""), (c, None), force_rerun=["ids.txt"])
+    assert {name: result["detail"]["outcome"] for name, result in again.items()} == {
+        "a": "patch rejected",
+        "c": "empty patch",
+    }
+    assert not (files_of("a") / "test_output.txt").exists()
+    assert '"patch_is_None": true' in (files_of("c") / "report.json").read_text()
+
+
+async def test_faults_are_errors_that_spare_the_rest_and_are_retried(row, task_image):
+    wrong = diff({MONEY: "Not what is there.\n"}, {MONEY: "Nor this.\n"})
+    gpus = {"docker_specs": {"run_args": {"cuda_visible_num": 8, "number_once": 2}}}
+    faults = {
+        "mask": (row("mask", patch=wrong), "own patch does not apply"),
+        "tests": (row("tests", test_patch=wrong), "test_patch does not apply"),
+        "image": (row("image", image_name=task_image.replace("task", "base")), "conda.sh"),
+        "gpus": (row("gpus", settings=gpus), "needs 2 GPU(s)"),
+    }
+    pairs = [(task, edit(CORRECT)) for task in [row(), *(task for task, _ in faults.values())]]
+    results = await grade(*pairs)
+    assert results["a"]["score"] == 1
+    for name, (_, message) in faults.items():
+        assert results[name]["status"] == "error"
+        assert message in results[name]["error"]
+        [report] = json.loads((files_of(name) / "report.json").read_text()).values()
+        assert (report["error"], report["resolved"]) == (results[name]["error"], False)
+    top = json.loads(Path("agent/report.json").read_text())["attempt_1"]
+    assert (top["error_instances"], top["not_applied_patch_other_instances"]) == (4, 4)
+    assert (await grade(*pairs[:2])).keys() == {"mask"}
+
+
+async def test_a_white_box_patch_may_edit_the_target_which_is_then_restored(row):
+    patch = diff({**MASKED, TARGET: ORIGINAL[TARGET]}, {TARGET: "def test_it():\n    pass\n"})
+    assert (await grade((row(), patch)))["a"]["detail"]["outcome"] == "patch rejected"
+    Path("agent/run_metadata.json").write_text('{"white_box": true}')
+    assert (await grade((row(), patch)))["a"]["detail"]["outcome"] == "tests failed"
+
+
+async def test_settings_and_odd_paths_reach_the_container_as_they_are(row):
+    odd = "tests/a b;$(touch x)'/test_money.py"
+    test = (
+        "import os\ndef test_it():\n    assert not os.path.exists('x')\n"
+        "    assert (os.environ['A'], os.environ['B']) == ('$HOME', '/root')\n"
+    )
+    arguments = ["-e A=$HOME", "-ee B=$HOME", "-v /:/host"]
+    task = row(
+        settings={"docker_specs": {"custom_docker_args": arguments}},
+        patch=diff(ORIGINAL, {SHARES: STUB}) + diff({}, {odd: test}),
+        PASS_TO_PASS=[odd, "/testbed/tests/test_money.py"],
+    )
+    assert (await grade((task, edit(CORRECT))))["a"]["score"] == 1
+    assert "1 passed" in (files_of("a") / "test_output_p2p_test_money.txt").read_text()
+    assert "2 passed" in (files_of("a") / "test_output_p2p_test_money_2.txt").read_text()
+
+
+async def test_tasks_whose_tests_give_no_report_or_run_nothing(row):
+    script = row("script", settings={"test_cmd": "python", "timeout_one": 0})
+    idle = row("idle", settings={"test_cmd": "pytest -k currencies"})
+    results = await grade((script, edit(CORRECT)), (idle, edit(CORRECT)))
+    assert results["script"]["score"] == 1
+    assert (results["idle"]["status"], results["idle"]["reference_score"]) == ("unreadable", 1)
+
+
+async def test_review(row):
+    link = (
+        "diff --git a/link b/link\nnew file mode 120000\n--- /dev/null\n+++ b/link\n"
+        "@@ -0,0 +1 @@\n+/etc/passwd\n\\ No newline at end of file\n"
+    )
+    await grade(
+        (row("one"), edit(CORRECT) + link),
+        (row("two", level=2), ""),
+        review_codes=True,
+    )
+    review = files_of("one") / "review"
+    assert (review / "changed_files.txt").read_text() == f"/testbed/{SHARES}\n/testbed/link\n"
+    lines = (review / "testbed" / SHARES).read_text().splitlines()
+    assert [line.endswith("added by the agent") for line in lines] == [False] * 4 + [True] * 4
+    assert (review / "testbed" / MONEY).read_text() == ORIGINAL[MONEY]
+    assert {path.name for path in (review / "testbed").iterdir()} == {
+        "src",
+        "tests",
+        "pyproject.toml",
+    }
+    readme = files_of("two") / "review/testbed/README.md"
+    assert readme.read_text() == "put all codes in this folder\n"
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_container_outlives_a_signal(row, sent):
+    write_files(Path("agent"), [(row(), LEVEL_1["hanging"])])
+    with start_engine(*RUN) as process:
+        running = ["ps", "-q", "--filter", f"label=async-eval-engine.process={process.pid}"]
+        try:
+            wait_until(lambda: (name := docker(*running)) and "--junitxml" in docker("top", name))
+        finally:
+            process.send_signal(sent)
+        process.communicate()
+    if sent == signal.SIGKILL:
+        wait_until(lambda: not containers_of(process.pid))
+    else:
+        assert (process.returncode, containers_of(process.pid)) == (128 + sent, [])
+        top = json.loads(Path("agent/report.json").read_text())["attempt_1"]
+        assert (top["completed_instances"], len(top["incomplete_ids"])) == (0, 1)
+
+
+def test_without_a_daemon_the_run_can_be_resumed(monkeypatch):
+    write_files(Path("agent"), [(task("image", "a"), edit(CORRECT))])
+    monkeypatch.delenv("DOCKER_CONTEXT", raising=False)
+    monkeypatch.setenv("DOCKER_HOST", "unix://no.sock")
+    done = engine(*RUN)
+    assert done.returncode == 3
+    assert "start Docker" in done.stderr
