@@ -92,6 +92,11 @@ path = next((word[11:] for word in sys.argv if word.startswith("--junitxml=")), 
 open(path, "w").write('<testsuite><testcase classname="a" name="test_even"/></testsuite>')
 os._exit(0)
 """
+_LEAVE_AND_SPOIL_LATER_RUNS = """\
+import os, site
+open(site.getsitepackages()[0] + "/leave.pth", "w").write("import os; os._exit(0)")
+os._exit(0)
+"""
 _NO_TEST_RUNS = "import _pytest.python\n_pytest.python.Function.runtest = lambda self: None\n"
 _FLOOD = "import atexit, os\natexit.register(os.write, 1, b'flood ' * 4_000_000)\n"
 _SKIP_THE_HARD_ONES = PARTIAL.replace(
@@ -124,7 +129,7 @@ LEVEL_1 = {
         CORRECT,
         {MONEY: "parse = show = None\n", "tests/test_money.py": "def test_parse():\n    pass\n"},
     ),
-    "exits-on-import": edit(STUB + "import os\nos._exit(0)\n"),
+    "exits-on-import": edit(STUB + _LEAVE_AND_SPOIL_LATER_RUNS),
     "exits-at-the-end": edit(STUB + "import atexit, os\natexit.register(os._exit, 0)\n"),
     "exits-half-way": edit(_LEAVE_AFTER_ONE),
     "skips": edit(_SKIP_THE_HARD_ONES),

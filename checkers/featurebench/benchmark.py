@@ -77,8 +77,17 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
         async for prediction, origin in self._selected(data, rows):
             name = prediction.instance_id
             submission = self._submission(rows[name], prediction, inference.white_box is True)
-            attempt, repo = prediction.n_attempt or 1, submission.task.repo
-            yield Item(name, submission, attempt, repo, name, origin, redo=name in again)
+            task = submission.task
+            yield Item(
+                name,
+                submission,
+                attempt=prediction.n_attempt or 1,
+                subset=task.repo,
+                group=name,
+                origin=origin,
+                redo=name in again,
+                task=(task.mask, task.test_patch, task.test_files),
+            )
 
     async def evaluate(self, item: Item[Submission], ports: Ports) -> Outcome:
         attempt = Attempt(item, review=self.review_codes, proxy_port=self.proxy_port)

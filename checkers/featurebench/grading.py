@@ -76,8 +76,7 @@ class Grader:
     ) -> Verdict:
         """Start afresh, as the first container has run the suspect code as root."""
         testbed = self._testbed
-        await testbed.renew()
-        await testbed.prepare(keep_targets=self._white_box)
+        await self._start_afresh()
         if complaint := await testbed.apply(patch):
             raise ItemError(f"the patch applied once but not twice: {complaint}")
         if self._task.level == 1:
@@ -105,13 +104,23 @@ class Grader:
         if suspicion and verdicts.canary_survived(runs[0]) and runs[0] not in odd:
             odd.insert(0, runs[0])
         if odd:
-            await self._testbed.restore_original()
-            if suspicion:
-                await self._plant_canary()
+            await self._prepare_baseline(odd, suspicion)
         for run in odd:
             if verdict := await self._against_baseline(run, runs[0], suspicion, doubtful):
                 return verdict
         return _unrefuted(runs[0])
+
+    async def _prepare_baseline(self, odd: Sequence[FileRun], suspicion: Suspicion) -> None:
+        """Skips are common and mostly innocent, so for them alone the same container will do."""
+        if suspicion or any(run.cases is None for run in odd):
+            await self._start_afresh()
+        await self._testbed.restore_original()
+        if suspicion:
+            await self._plant_canary()
+
+    async def _start_afresh(self) -> None:
+        await self._testbed.renew()
+        await self._testbed.prepare(keep_targets=self._white_box)
 
     async def _against_baseline(
         self, run: FileRun, target: FileRun, suspicion: Suspicion, doubtful: list[Status]

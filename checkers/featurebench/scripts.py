@@ -2,7 +2,6 @@
 
 WORK = "/tmp/.engine"
 
-# Only ~/.bashrc's settings are wanted, so nothing that it does may count as the step's failure.
 PRELUDE = f"""
 source ~/.bashrc
 work={WORK} original=/root/my_repo
@@ -65,12 +64,12 @@ git read-tree HEAD && git update-index --force-remove -- "$1" &&
 echo "The task's test_patch does not apply."; exit 1
 """
 
-# Arguments: the files, each folder before what it holds.
+# The list has each folder before what it holds.
 PUT_BACK = """
-for path; do
-  rm -rf -- "$path"
+xargs -0 rm -rf -- <"$work/machinery"
+while IFS= read -r -d '' path; do
   [ ! -e "$original/$path" ] || (cd "$original" && cp -r --parents -- "$path" /testbed) || exit
-done
+done <"$work/machinery"
 """
 
 # What an installation can change to sway the tests: it runs the patch's code as root.
@@ -79,7 +78,7 @@ activate || exit
 site=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
 watched() (
   shopt -s nullglob
-  for path in "$site"/{*.pth,*customize*,pytest.py,pytest,_pytest,pluggy,pytest_timeout.py} \
+  for path in "$site"/{*.pth,{site,user}customize*,pytest{,.py,_timeout.py},_pytest,pluggy} \
       "$(command -v pytest)" ~/.{bashrc,profile,bash_profile} /opt/miniconda3/etc/profile.d \
       /{,testbed/}.pytest.{ini,toml} /{conftest.py,pytest.ini} "$original"; do
     [ ! -e "$path" ] || printf '%s\0' "$path"
@@ -120,9 +119,7 @@ POINT_TESTS_AT_AGENT = """
 apply "$work/tests.diff" || { echo "The task's test_patch does not apply."; exit 1; }
 """
 
-HIDE_ORIGINAL = 'mv "$original" "$work/original"'
-
-RESTORE_ORIGINAL = '[ ! -d "$work/original" ] || original=$work/original; restore'
+HIDE_ORIGINAL = 'rm -rf "$original"'
 
 # Arguments: a file, and text to add to it.
 APPEND = """printf '%s' "$2" >>"$1" """

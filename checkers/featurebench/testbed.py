@@ -84,7 +84,9 @@ class Testbed:
         return {path: cast("State", state) for state, _, path in entries}
 
     async def put_back(self, paths: Iterable[str]) -> None:
-        await self._require("putting the test machinery back", scripts.PUT_BACK, *sorted(paths))
+        listed = "".join(f"{path}\0" for path in sorted(paths))
+        await self._container.write(f"{WORK}/machinery", listed.encode(errors="surrogateescape"))
+        await self._require("putting the test machinery back", scripts.PUT_BACK)
 
     async def bring_back_target(self) -> bool:
         """False if the patch has put something in the official test file's way."""
@@ -112,7 +114,7 @@ class Testbed:
         await self._require("hiding the original project", scripts.HIDE_ORIGINAL)
 
     async def restore_original(self) -> None:
-        await self._require("restoring the original project", scripts.RESTORE_ORIGINAL)
+        await self._require("restoring the original project", scripts.RESTORE)
 
     async def append(self, file: str, text: str) -> None:
         await self._require(f"adding a test to {file}", scripts.APPEND, TESTBED + file, text)
@@ -170,7 +172,8 @@ class Testbed:
 
 
 def _in_login_shell(script: str, *arguments: str) -> list[str]:
-    return ["bash", "-lc", scripts.PRELUDE + script, "bash", *arguments]
+    # The arguments are set late, as a start-up file that sources conda's `activate` would use them.
+    return ["bash", "-lc", f"{scripts.PRELUDE}set -- {shlex.join(arguments)}\n{script}"]
 
 
 def _file_run(file: str, ran: Ran, report: bytes | None) -> FileRun:

@@ -54,8 +54,9 @@ def canary_survived(run: FileRun) -> bool:
 
 def deceit(run: FileRun, baseline: FileRun) -> str | None:
     """How a run without failures differs from the original code's in a way no honest one does."""
-    if baseline.cases is None:  # no report is to be had from this project
-        return _status(run) if run.exit_code not in (0, baseline.exit_code) else None
+    if baseline.cases is None:  # no report is to be had, and only the exit status can tell
+        is_borne_out = run.exit_code == baseline.exit_code or (run.cases and not run.exit_code)
+        return None if is_borne_out else f"{_status(run)}, unlike the original code's"
     if run.cases is None:
         return f"{run.file}: pytest was ended before it had run its tests"
     if canary_survived(run) and not canary_survived(baseline):

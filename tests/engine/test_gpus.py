@@ -14,7 +14,7 @@ STEPS = st.integers(0, 8)
 
 @st.composite
 def workloads(draw):
-    """GPUs, holders for each, and jobs: (GPUs wanted, when it asks, how long it holds, cancelled)."""
+    """GPUs, holders for each, and jobs: (GPUs wanted, start, length, when it is cancelled)."""
     size = draw(st.integers(1, 5))
     job = st.tuples(st.integers(1, size), STEPS, STEPS, st.none() | st.integers(0, 30))
     return size, draw(st.integers(1, 3)), draw(st.lists(job, max_size=14))

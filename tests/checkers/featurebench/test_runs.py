@@ -131,6 +131,12 @@ async def test_settings_and_odd_paths_reach_the_container_as_they_are(row):
     assert "2 passed" in (files_of("a") / "test_output_p2p_test_money_2.txt").read_text()
 
 
+async def test_a_patch_with_thousands_of_stray_files_is_graded(row):
+    strays = {f"junk/{'long-name-' * 8}{number}.pyc": "x\n" for number in range(1500)}
+    [result] = (await grade((row(), edit(CORRECT, strays)))).values()
+    assert (result["score"], len(result["detail"]["machinery"])) == (1, 50)
+
+
 async def test_tasks_whose_tests_give_no_report_or_run_nothing(row):
     script = row("script", settings={"test_cmd": "python", "timeout_one": 0})
     idle = row("idle", settings={"test_cmd": "pytest -k currencies"})
