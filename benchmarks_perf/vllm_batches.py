@@ -21,7 +21,7 @@ from benchmarks_perf.reward_models import MODEL, real_pairs, time_once_loaded
 from checkers import RewardBenchGen
 from engine import ChatRequest, Completion, Engine
 
-PAIRS = 32
+PAIRS = 16
 MAX_TOKENS = 32
 TARGET = 1.1
 

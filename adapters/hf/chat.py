@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -12,7 +13,7 @@ from transformers import GenerationConfig, StoppingCriteriaList
 
 from adapters.hf.batching import Batcher, Limits
 from adapters.hf.recipes import Recipe
-from adapters.hf.weights import Weights, inference, padded, serving
+from adapters.hf.weights import Weights, inference, padded, position_limit, serving
 from adapters.local.prompts import Prompt, stop_tokens, write_prompt
 from adapters.local.settings import Settings
 from adapters.local.tokens import Writer
@@ -48,10 +49,10 @@ class Generator:
         self._stops = sorted({*stop_tokens(writer), *listed} - {None})
         # Only the request decides how to sample, as with vLLM, and not the model's own top-k.
         model.generation_config = GenerationConfig()
+        # A finished reply is padded to the batch's end, which may lie past a table of positions.
+        alike = ["temperature", "top_p", *(["max_tokens"] if position_limit(model) else [])]
         self.batcher = Batcher[Prompt, list[int]](
-            self._generate,
-            Limits(tokens=16384, texts=32, fill=0.5),
-            kind=attrgetter("max_tokens", "temperature", "top_p"),
+            self._generate, Limits(tokens=16384, texts=32, fill=0.5), kind=attrgetter(*alike)
         )
 
     async def complete(self, request: ChatRequest) -> Completion:
@@ -71,23 +72,24 @@ class Generator:
     def _generate(self, prompts: Sequence[Prompt]) -> list[list[int]]:
         first, pad = prompts[0], self._stops[0]
         inputs = padded([prompt.ids for prompt in prompts], pad, "left", self._model)
+        width = inputs["input_ids"].shape[1]
+        ends = [width + prompt.max_tokens for prompt in prompts]
         sampling = {"temperature": first.temperature, "top_p": first.top_p, "top_k": 0}
         with inference():
             output = self._model.generate(
                 **inputs,
                 **(sampling if first.temperature else {}),
                 do_sample=first.temperature > 0,
-                max_new_tokens=first.max_tokens,
+                max_length=max(ends),
                 eos_token_id=self._stops,
                 pad_token_id=pad,
                 use_cache=True,
-                stopping_criteria=StoppingCriteriaList([_unless_cancelled]),
+                stopping_criteria=StoppingCriteriaList([partial(_has_ended, ends)]),
             )
-        replies: list[list[int]] = output[:, inputs["input_ids"].shape[1] :].tolist()
-        return replies
+        return [row[width:end] for row, end in zip(output.tolist(), ends, strict=True)]
 
 
-def _unless_cancelled(ids: Any, *_: Any, **__: Any) -> Any:
-    """A batch can take minutes, so cancellation is looked for after every token."""
+def _has_ended(ends: list[int], ids: Any, *_: Any, **__: Any) -> Any:
+    """Called after every token. A batch can take minutes, so this also looks for cancellation."""
     anyio.from_thread.check_cancelled()
-    return torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+    return torch.tensor(ends, device=ids.device) <= ids.shape[1]

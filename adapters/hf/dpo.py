@@ -18,7 +18,6 @@ from engine.scheduling.gpus import Gpus
 
 _MAX_LENGTH = 2048
 _PROMPT_KEPT = 128
-_LANGUAGE_MODEL = Recipe(loader="AutoModelForCausalLM", quantized=True)
 _REFERENCE_FREE: Mapping[str, Callable[[Any], Any]] = {
     "sum": torch.sum,
     "avg": torch.mean,
@@ -35,8 +34,9 @@ def _build(weights: Weights) -> tuple[LocalReward, Batcher[Encoded, float]]:
     writer = Writer(settings)
     if settings.ref_model and not settings.tokenizer:
         _check_same_vocabulary(writer, settings.ref_model, settings)
-    policy = weights.load(settings.model, settings.revision, _LANGUAGE_MODEL)
-    reference = settings.ref_model and weights.load(settings.ref_model, None, _LANGUAGE_MODEL)
+    recipe = Recipe(loader="AutoModelForCausalLM", quantized=settings.quantize_unregistered)
+    policy = weights.load(settings.model, settings.revision, recipe)
+    reference = settings.ref_model and weights.load(settings.ref_model, None, recipe)
     wanted = settings.max_length or _MAX_LENGTH
     splitter = Splitter(writer, min(wanted, position_limit(policy) or wanted))
 

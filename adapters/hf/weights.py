@@ -45,7 +45,8 @@ class Weights:
                 name, revision=revision, output_loading_info=True, **self._arguments(recipe)
             )
         model, report = loaded if isinstance(loaded, tuple) else (loaded, {})
-        self._models.append(model)
+        if isinstance(recipe.loader, str | Head):  # a function may hand over a model in use
+            self._models.append(model)
         if missing := sorted(report.get("missing_keys", ())):
             raise InputError(
                 f"{name} has no weights for `{missing[0]}`, so its output would be random; "
@@ -63,9 +64,9 @@ class Weights:
 
     def free(self) -> None:
         """Whoever leases the GPUs next needs their memory, whatever still refers to a model."""
+        for tensor in (tensor for model in self._models for tensor in model.parameters()):
+            tensor.data = tensor.data.new_empty(0)
         if self._ordinals:
-            for tensor in (tensor for model in self._models for tensor in model.parameters()):
-                tensor.data = tensor.data.new_empty(0)
             gc.collect()
             torch.cuda.empty_cache()
 

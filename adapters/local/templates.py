@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
-from engine.errors import unknown
+from engine.errors import ItemError, unknown
 from engine.models import Message
 
 
@@ -23,9 +23,11 @@ class Template(Struct, frozen=True):
         for message in messages:
             if message.role == "assistant":
                 parts.append(self.assistant.format(message.content))
-            elif message.role != "system":
+            elif message.role == "user":
                 parts.append(self.user.format(carried + message.content))
                 carried = ""
+            elif message.role != "system":
+                raise ItemError(f"a named chat template has no role {message.role!r}")
             elif message.content and self.system_opens_turn:
                 carried += self.system.format(message.content)
             elif message.content:

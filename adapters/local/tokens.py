@@ -19,6 +19,9 @@ T = TypeVar("T")
 
 log = logging.getLogger("engine")
 
+_ROLES = {"system": "system", "user": "user", "assistant": "assistant"}
+_ROLES |= {"human": "user", "gpt": "assistant"}
+
 
 class Encoded(Struct, frozen=True):
     text: str
@@ -36,6 +39,11 @@ def load_tokenizer(name: str, revision: str | None, *, trust_remote_code: bool) 
         return AutoTokenizer.from_pretrained(
             name, revision=revision, trust_remote_code=trust_remote_code
         )
+
+
+def _with_usual_role(message: Message) -> Message:
+    """Templates compare roles exactly, and many silently leave out a turn that matches none."""
+    return Message(_ROLES.get(message.role.strip().lower(), message.role), message.content)
 
 
 class Writer:
@@ -61,6 +69,7 @@ class Writer:
     def render(
         self, messages: Sequence[Message], *, invite_reply: bool = False, **variables: Any
     ) -> str:
+        messages = list(map(_with_usual_role, messages))
         if self.template:
             return self.template.render(messages, invite_reply=invite_reply)
         try:

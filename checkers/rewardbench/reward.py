@@ -86,6 +86,8 @@ class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
         return setups.added_to(figures)
 
     def finish(self, run: Finished) -> None:
+        if not run.summary.counts.scored:
+            return  # a model that failed to load must not replace good files with zeros
         outline = self._outline(run.summary)
         report = publishing.Report(
             model=self.model_id,
@@ -172,6 +174,8 @@ class RewardBench2(RewardBenchmark, kw_only=True, frozen=True):
         return setups.added_to(v2.summarize(setups.watch(results)))
 
     def finish(self, run: Finished) -> None:
+        if not run.summary.counts.scored:
+            return
         revision = self.subject[1]
         name = f"{self.model_id}-{revision}" if revision else self.model_id
         report = publishing.Report(

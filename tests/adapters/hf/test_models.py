@@ -82,6 +82,15 @@ class TestClassifiers:
         assert results[0].detail["texts"][0] == "<s>user: What is 2 + 2?</s>assistant: 4</s>"
         assert (chosen[0], chosen.count(BOS)) == (BOS, 1)
 
+    def test_roles_are_understood_as_people_type_them(self, classifier):
+        rows = [
+            {"messages": [{"role": asker, "content": "U"}, {"role": answerer, "content": "R"}]}
+            for asker, answerer in [(" Human", "ASSISTANT"), ("user", "narrator")]
+        ]
+        typed, unknown = reward(classifier, rows, chat_template="openbmb", force_chat_template=True)
+        assert typed.detail["texts"] == ["User: U\n\nAssistant: R\n\n"]
+        assert unknown.error == "a named chat template has no role 'narrator'"
+
     def test_the_tokenizers_template_wins_unless_forced(self, classifier, caplog):
         with caplog.at_level(logging.INFO, "engine"):
             [result] = reward(classifier, PAIRS[:1], chat_template="raw")
@@ -164,7 +173,8 @@ class TestClassifiers:
 
     def test_a_model_with_no_head_is_refused(self, policy):
         with pytest.raises(InputError, match=r"no weights for `score\.weight`"):
-            reward(policy)
+            reward(policy, out="run", output_dir=Path("results"))
+        assert not Path("results").exists()
 
     def test_files_that_cannot_be_loaded_are_bad_input(self):
         Path(tiny.save("m", tiny.llama(TASK)), "model.safetensors").write_text("cut short")
@@ -288,6 +298,17 @@ class TestRecipes:
         found = reward(classifier, recipe=Recipe(loader=loader), attn_implementation="eager")
         assert scores(found) == close_to(direct_scores(tiny.llama(TASK)))
         assert (given["attn_implementation"], given["trust_remote_code"]) == ("eager", False)
+
+    def test_weights_are_freed_at_the_end_unless_they_are_the_users(self, classifier):
+        def pipeline(batch):
+            used.append(batch.model)
+            return batch.model(**batch.inputs)
+
+        used, own = [], tiny.llama(TASK)
+        reward(classifier, recipe=Recipe(pipeline=pipeline))
+        assert used[0].score.weight.numel() == 0
+        found = reward(classifier, recipe=Recipe(loader=lambda *_, **__: own))
+        assert scores(found) == close_to(direct_scores(own))
 
     def test_a_pipeline_that_gives_too_few_scores_is_refused(self, classifier):
         with pytest.raises(InputError, match=r"gave 1 score\(s\) for 3 texts"):
@@ -445,7 +466,10 @@ async def test_leaving_a_stream_stops_generation_in_mid_batch():
 
     endless = tiny.llama("CausalLM", max_position_embeddings=10**7)
     endless.lm_head.weight.data.zero_()  # the first token always wins, and that is not EOS
-    rows = [{"prompt": "A longer prompt goes first", "max_tokens": 1}, {"prompt": "Hi"}]
+    rows = [
+        {"prompt": "A far longer prompt goes first, and alone", "max_tokens": 1},
+        {"prompt": "Hi"},
+    ]
     benchmark = tiny.Ask(model=f"hf/{tiny.save('m', endless)}", dataset=rows)
     async with Engine() as engine, engine.stream(benchmark) as results:
         assert (await anext(results)).id == "1"
