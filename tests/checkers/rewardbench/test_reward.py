@@ -9,6 +9,7 @@ from checkers import RewardBench, RewardBench2
 from engine import Engine, InputError, ItemError
 from engine.models import Assessment
 from tests.support import engine, pairs, read_jsonl, write_jsonl
+from tests.support.hub import Hub, Repository
 
 pytestmark = pytest.mark.anyio
 
@@ -230,3 +231,18 @@ async def test_a_bad_row_is_named_before_anything_is_scored(rows, message):
 async def test_options_that_do_not_go_together(options, message):
     with pytest.raises(InputError, match=message):
         await run(None, **options)
+
+
+def test_rows_and_scores_are_published_under_the_models_hub_id(tmp_path):
+    with Hub() as hub:
+        hub.models[LENGTH] = Repository()
+        done = engine(
+            *("run", "rewardbench", "--model", LENGTH, "--upload_model_metadata_to_hf"),
+            *("--push_results_to_hub", "--hf_entity=lab", "--hf_name=rows", "-o", "run"),
+            *("--dataset", write_jsonl("pairs.jsonl", pairs(2))),
+            env=hub.environment(tmp_path / "home"),
+        )
+    assert done.returncode == 0, done.stderr
+    outputs = Path("run/baseline/length_outputs.jsonl").read_bytes()
+    assert outputs in hub.datasets["lab/rows"].files().values()
+    assert b"preference_evaluation" in hub.models[LENGTH].files()["README.md"]
