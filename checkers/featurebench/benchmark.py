@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from checkers.featurebench import metrics, reports
 from checkers.featurebench.attempt import Attempt, Caps, Submission
 from checkers.featurebench.predictions import Prediction, hub_arguments, read_ids, read_inference
-from checkers.featurebench.tasks import SIZE, TaskRow, check_id, level_of, read_task, size_in_bytes
+from checkers.featurebench.tasks import TaskRow, check_id, level_of, read_task, size_in_bytes
 from engine.benchmark import Benchmark, Finished, Needs
 from engine.data import Data, Dataset, Row
+from engine.errors import InputError
 from engine.options import Count, NotNegative, Option, Positive
 from engine.ports import Ports
 from engine.records import Item, Outcome, Result, Scores
@@ -22,8 +23,8 @@ from engine.storage.log import replace_file
 
 _HUB_ID = "LiberCoders/FeatureBench"
 _GOLD_FOLDER = Path("runs/gold")
+_LEAST_MEMORY = 6 * 2**20  # Docker refuses less
 
-_Size = Annotated[str, Meta(pattern=SIZE)]
 _Port = Annotated[int, Meta(ge=1, le=65535)]
 _Rows = Mapping[str, Row[TaskRow]]
 
@@ -49,7 +50,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
         NotNegative | None, Option("Seconds for a test file, instead of the task's own.", "input")
     ] = None
     memory: Annotated[
-        _Size | None, Option("A container's memory, as 16g (default: 3/4 of the host's).", "input")
+        str | None, Option("A container's memory, as 16g (default: 3/4 of the host's).", "input")
     ] = None
     cpus: Annotated[Positive | None, Option("A container's CPUs (default: all).", "input")] = None
     processes: Annotated[Count, Option("A container's processes and threads.", "input")] = 16384
@@ -63,6 +64,8 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
     engine_flags: ClassVar[Mapping[str, str]] = {"--n-concurrent": "n_containers"}
 
     def needs(self) -> Needs:
+        if self.memory and (size_in_bytes(self.memory) or 0) < _LEAST_MEMORY:
+            raise InputError(f"`memory` must be a size such as 512m or 16g, not {self.memory!r}")
         return Needs(sandbox="docker")
 
     def default_folder(self) -> Path | None:
@@ -81,7 +84,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
             yield Item(
                 name,
                 submission,
-                attempt=prediction.n_attempt or 1,
+                attempt=prediction.attempt,
                 subset=task.repo,
                 group=name,
                 origin=origin,
@@ -133,7 +136,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
                 data.skip("predictions for tasks that are not in the data set's split")
             elif self._is_gold and level_of(name) == 2:
                 data.skip("level 2 tasks, which have no gold patch")
-            elif prediction.success is False and not self.include_failed:
+            elif prediction.has_failed and not self.include_failed:
                 data.skip("failed predictions (--include-failed grades them)")
             else:
                 yield prediction, origin

@@ -1,17 +1,19 @@
 """An agent's predictions, and what the files around them say about the data set."""
 
+import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Struct, UnsetType
 
 from engine.data import read_text
 from engine.errors import InputError
 
 _LATEST_REVISION = "v1.1"
 _REVISION_BEFORE_IT_WAS_RECORDED = "v1.0"
+_ATTEMPT = re.compile(r"[1-9][0-9]{0,8}(\.0)?|None|nan|")  # tables write 2.0, and NaN for none
 
 
 class _TestResult(Struct, frozen=True):
@@ -22,8 +24,21 @@ class Prediction(Struct, frozen=True):
     instance_id: str
     model_patch: str | UnsetType | None = UNSET
     test_result: _TestResult | None = None
-    n_attempt: Annotated[int, Meta(ge=1, lt=2**32)] | None = None
-    success: bool | None = None
+    n_attempt: int | float | str | None = None
+    success: bool | float | str | None = None
+
+    def __post_init__(self) -> None:
+        if not _ATTEMPT.fullmatch(str(self.n_attempt)):
+            raise ValueError(f"`n_attempt` must be a whole number from 1, not {self.n_attempt!r}")
+
+    @property
+    def has_failed(self) -> bool:
+        return str(self.success).lower() in ("false", "0", "0.0")
+
+    @property
+    def attempt(self) -> int:
+        number = str(self.n_attempt).partition(".")[0]
+        return int(number) if number.isdecimal() else 1
 
     @property
     def patch(self) -> str | None:

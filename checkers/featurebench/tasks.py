@@ -13,7 +13,7 @@ from engine.data import Row
 T = TypeVar("T")
 
 TESTBED = "/testbed/"
-SIZE = r"^(\d+(?:\.\d+)?) ?([kKmMgGtT]?)(?:i?[bB])?$"
+_SIZE = r"^(\d+(?:\.\d+)?) ?([kKmMgGtT]?)(?:i?[bB])?$"
 
 _ID = re.compile(r"[^/\\\x00-\x1f]+\.lv[12]")
 _LONGEST_FILE_NAME = 255
@@ -42,7 +42,7 @@ class _RunArguments(Struct):
     cuda_visible_num: Any = msgspec.UNSET
     cuda_visible_devices: Any = None
     number_once: Any = 1
-    shm_size: Annotated[str, Meta(pattern=SIZE)] | int | None = None
+    shm_size: Annotated[str, Meta(pattern=_SIZE)] | int | None = None
 
 
 class _DockerSpecs(Struct):
@@ -87,7 +87,7 @@ def level_of(instance_id: str) -> int:
 
 def size_in_bytes(size: str | int | None) -> int | None:
     """A size as Docker writes it, such as 512m or 8g."""
-    if isinstance(size, str) and (found := re.match(SIZE, size)):
+    if isinstance(size, str) and (found := re.match(_SIZE, size)):
         return int(float(found[1]) * 1024 ** " kmgt".index(found[2].lower() or " "))
     return size if isinstance(size, int) else None
 

@@ -52,6 +52,33 @@ async def test_predictions_are_selected_and_the_rest_counted():
     assert data.skipped == {"unknown ids after --task-id": 1}
 
 
+async def test_predictions_saved_as_a_table():
+    row = task("image", "a")
+    lines = [f"{row['instance_id']},{n},{cell}" for n, cell in enumerate(["True", "FALSE", ""], 1)]
+    Path("output.csv").write_text("\n".join(["instance_id,n_attempt,success", *lines]))
+    benchmark = FeatureBench(predictions_path="output.csv", dataset=[row])
+    assert [item.attempt async for item in benchmark.items(Data())] == [1, 3]
+
+
+@pytest.mark.parametrize("size", ["lots", "16"])
+def test_memory_needs_a_unit(size):
+    with pytest.raises(InputError, match="such as 512m or 16g"):
+        FeatureBench(predictions_path="gold", memory=size).needs()
+
+
+async def test_attempts_as_tables_write_them():
+    row = task("image", "a")
+
+    async def attempts(*written):
+        predictions = [{"instance_id": row["instance_id"], "n_attempt": each} for each in written]
+        return [item.attempt for item in await items([row], predictions)]
+
+    assert await attempts(2.0, "3", float("nan"), None, "") == [2, 3, 1, 1, 1]
+    for wrong in (0, 1.5, "N/A"):
+        with pytest.raises(InputError, match=r"output.jsonl:1: `n_attempt`"):
+            await attempts(wrong)
+
+
 @pytest.mark.parametrize(
     ("columns", "prefix", "image"),
     [
