@@ -39,7 +39,7 @@ def unpack(packed: bytes) -> Any:
 class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Struct):
-            return NotImplemented
+            return value.__reduce__()  # most of what is sent, so it skips cloudpickle's look-ups
         # cloudpickle adds attributes to an empty class, and a struct cannot gain fields that way.
         if isinstance(value, StructMeta) and _has_no_home(value):
             return _rebuild, (id(value), value.__name__, _fields(value), _definition(value))

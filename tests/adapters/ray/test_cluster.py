@@ -1,0 +1,398 @@
+"""One real two-node cluster serves all of these. Nothing but loopback exists where it runs."""
+
+import asyncio
+import difflib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from adapters.ray.cluster import open_cluster
+from engine import InputError
+from tests.support import ROOT, engine, pairs, read_jsonl, start_engine, wait_until, write_jsonl
+from tests.support.batches import BatchProvider
+from tests.support.docker import containers_of, image, tapped
+from tests.support.provider import completion, failure, longer_wins
+
+KEY = "sk-a-key-that-no-log-may-hold"
+PASSWORD = "a-password-in-the-command"
+PANEL = ("openai/a", "openai/b", "openai/c")
+
+
+def judging(cluster, provider, count, *more, models=("openai/judge",)):
+    dataset = write_jsonl("pairs.jsonl", pairs(count))
+    return [
+        *("run", "rewardbench-gen", "--model", *models, "--base-url", provider.url),
+        *("--dataset", dataset, "-o", "out", "--json", "--ray-address", cluster.address, *more),
+    ]
+
+
+def lines(name):
+    path = Path("out", name)
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def untimed(path):
+    records = ({**record, "finished_at": None} for record in read_jsonl(path))
+    return sorted(json.dumps(record, sort_keys=True) for record in records)
+
+
+def files_in(folder):
+    return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*"))
+
+
+def held_while(is_held):
+    async def respond(body):
+        while is_held(body):
+            await asyncio.sleep(0.01)
+        return longer_wins(body)
+
+    return respond
+
+
+def workers(cluster):
+    return {actor["pid"] for actor in cluster.actors() if actor["state"] == "ALIVE"}
+
+
+def callers_of(provider):
+    """The processes that have a connection to it."""
+    listing = subprocess.check_output(["ss", "-tnp", "dst", provider.root[7:]], text=True)
+    return set(map(int, re.findall(r"pid=(\d+)", listing)))
+
+
+def script(cluster, *arguments, path=""):
+    command = [sys.executable, Path(__file__).with_name("embedded.py"), cluster.address, *arguments]
+    env = {**os.environ, "PYTHONPATH": f"{ROOT}:{path}"}
+    ran = subprocess.run(command, capture_output=True, text=True, timeout=170, env=env)
+    assert (ran.returncode, ran.stderr) == (0, ""), ran.stderr
+    return json.loads(ran.stdout)
+
+
+SWEEP = """
+[providers.mine]
+base_url = "{url}"
+api_key_env = "MY_KEY"
+n_concurrent = 3
+
+[[run]]
+benchmark = "rewardbench-gen"
+model = ["mine/a", "mine/b", "mine/c"]
+dataset = "pairs.jsonl"
+price = "1,2"
+
+[[run]]
+benchmark = "rewardbench"
+model = "baseline/length"
+dataset = "pairs.jsonl"
+
+[[run]]
+benchmark = "ifeval"
+model = "mine/a"
+dataset = "prompts.jsonl"
+samples = 2
+
+[[run]]
+benchmark = "judge"
+model = "mine/a"
+dataset = "pairs.jsonl"
+template = "rubric.j2"
+choices = ["A", "B"]
+votes = 3
+"""
+
+
+def test_a_sweep_leaves_the_same_files_as_on_one_machine(cluster, provider, monkeypatch):
+    monkeypatch.setenv("MY_KEY", KEY)
+    provider.delay = 0.002
+    write_jsonl("pairs.jsonl", pairs(40))
+    rules = ["punctuation:no_comma", "change_case:english_lowercase"]
+    prompts = [
+        {"key": n, "prompt": f"Say {n}.", "instruction_id_list": [rules[n % 2]], "kwargs": [{}]}
+        for n in range(10)
+    ]
+    write_jsonl("prompts.jsonl", prompts)
+    Path("rubric.j2").write_text("Is this right? {{ chosen }}")
+    Path("engine.toml").write_text(SWEEP.format(url=provider.url))
+
+    assert engine("run", "-o", "here").returncode == 0
+    sent_here = len(provider.bodies)
+    ran = engine("run", "-o", "there", "--ray-address", cluster.address)
+
+    assert ran.returncode == 0, ran.stderr
+    assert len(provider.bodies) == 2 * sent_here
+    assert provider.most_in_flight <= 3
+    assert {headers["authorization"] for headers in provider.headers} == {f"Bearer {KEY}"}
+    assert files_in("there") == files_in("here")
+    runs = list(Path("here").iterdir())
+    assert len(runs) == 4
+    for here in runs:
+        there = Path("there", here.name)
+        for name in ("results.jsonl", "calls.jsonl"):
+            assert untimed(there / name) == untimed(here / name) != []
+        for name in ("summary.json", "items.jsonl", "run.json"):
+            assert (there / name).read_bytes() == (here / name).read_bytes()
+
+
+def test_a_refused_key_stops_the_run_and_reaches_no_log(cluster, provider, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    provider.respond = lambda body: failure(401, f"{KEY} is not a key")
+    provider.url += f"?token={PASSWORD}"
+
+    ran = engine(*judging(cluster, provider, 500, "--n-concurrent", 4))
+
+    assert ran.returncode == 3
+    assert "the key was refused" in ran.stderr
+    assert provider.headers[0]["authorization"] == f"Bearer {KEY}"
+    assert len(provider.bodies) <= 8
+    logs = [path for path in (cluster.folder / "ray/session_latest").rglob("*") if path.is_file()]
+    written = b"".join(path.read_bytes() for path in logs) + ran.stderr.encode()
+    assert b"adapters.ray.worker" in written
+    assert KEY.encode() not in written
+    assert PASSWORD.encode() not in written
+
+
+@pytest.mark.parametrize("rate", [("--rpm", 12_000), ("--tpm", 12_000 * 110)], ids=["rpm", "tpm"])
+def test_slots_and_rates_hold_across_the_cluster(cluster, provider, rate):
+    release = threading.Event()
+    provider.respond = held_while(lambda body: not release.is_set())
+    limits = ("--n-concurrent", 5, "--max-tokens", 10, *rate)
+    with start_engine(*judging(cluster, provider, 500, *limits)) as process:
+        wait_until(lambda: len(workers(cluster)) == 2 and provider.in_flight >= 5)
+        both = workers(cluster)
+        release.set()
+        wait_until(lambda: callers_of(provider) == both)
+        process.communicate()
+
+    assert process.returncode == 0
+    assert provider.most_in_flight == 5
+    paced = provider.times[5:]
+    assert len(paced) / (paced[-1] - paced[0]) < 200 * 1.2  # load can only make it slower
+
+
+def test_the_budget_holds_and_is_reserved_before_each_request(cluster, provider):
+    journal, unreserved = Path("out/reservations.jsonl").resolve(), []
+
+    def respond(body):
+        reserved = sum(line["dollars"] > 0 for line in read_jsonl(journal))
+        unreserved.append(len(provider.bodies) - reserved)
+        return longer_wins(body)
+
+    provider.respond = respond
+    money = ("--price", "1000,1000", "--max-tokens", 10, "--max-cost", 5)
+    ran = engine(*judging(cluster, provider, 200, *money))
+
+    assert ran.returncode == 3
+    assert "the budget of $5 is reached" in ran.stderr
+    assert max(unreserved) <= 0
+    summary = json.loads(ran.stdout)
+    worst_case = max(line["dollars"] for line in read_jsonl(journal))
+    assert 5 - worst_case <= summary["usage"]["cost"] <= 5
+    assert summary["counts"]["scored"] == len(provider.bodies)
+
+
+@pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_waits_for_calls_in_flight_and_scores_them(cluster, provider, sign):
+    release = threading.Event()
+    provider.respond = held_while(lambda body: not release.is_set())
+    with start_engine(*judging(cluster, provider, 100, "--n-concurrent", 6)) as process:
+        wait_until(lambda: provider.in_flight == 6)
+        process.send_signal(sign)
+        assert any("Waiting up to" in line for line in process.stderr)
+        release.set()
+        process.communicate()
+
+    assert process.returncode == 128 + sign
+    assert len(provider.bodies) == lines("calls.jsonl") == lines("results.jsonl") == 6
+
+
+def test_a_killed_driver_leaves_nothing_and_its_calls_are_replayed(cluster, provider):
+    provider.respond = held_while(lambda body: body["model"] == "c")
+    command = judging(cluster, provider, 10, models=PANEL)
+    with start_engine(*command) as process:
+        wait_until(lambda: lines("calls.jsonl") == 20 and provider.in_flight == 10)
+        process.kill()
+    wait_until(lambda: not (cluster.actors() or provider.in_flight))
+    provider.respond = longer_wins
+
+    assert engine(*command).returncode == 0
+    assert Counter(body["model"] for body in provider.bodies) == {"a": 10, "b": 10, "c": 20}
+
+
+def test_the_callers_own_objects_stay_with_it_and_a_deadly_item_fails_alone(cluster):
+    own, errors = script(cluster, "own_objects,deadly")
+    assert own == {"calls": 20, "statuses": ["scored"] * 20}
+    assert errors.pop("5") == "three Ray workers were lost while they had this item"
+    assert list(errors.values()) == [None] * 5
+
+
+def test_a_lost_node_costs_only_its_calls_in_flight(cluster, provider):
+    held = set(PANEL)
+    provider.respond = held_while(lambda body: f"openai/{body['model']}" in held)
+    with start_engine(*judging(cluster, provider, 600, models=PANEL)) as process:
+        wait_until(lambda: len(both := workers(cluster)) == 2 and both & callers_of(provider))
+        held.clear()
+        wait_until(lambda: lines("results.jsonl") > 300)
+        held.add("openai/c")
+        wait_until(lambda: len(provider.bodies) - lines("calls.jsonl") == 64 == provider.in_flight)
+        cluster.kill_node(cluster.other)
+        assert any("Lost a Ray worker" in line for line in process.stderr)
+        held.clear()
+        stdout, _ = process.communicate()
+    cluster.other = cluster.add_node(num_cpus=1, resources={"docker": 2})
+
+    assert process.returncode == 0
+    assert json.loads(stdout)["counts"]["scored"] == lines("results.jsonl") == 600
+    assert lines("calls.jsonl") == 3 * 600
+    assert 0 < len(provider.bodies) - 3 * 600 <= 64
+
+
+def cutting(file, keep):
+    """The patch that cuts a file of the task's project short, or deletes it."""
+    whole = (ROOT / "tests/checkers/featurebench/image/project" / file).read_text().splitlines(True)
+    after = f"b/{file}" if keep else "/dev/null"
+    return "".join(difflib.unified_diff(whole, whole[:keep], f"a/{file}", after))
+
+
+def feature_tasks(count, **settings):
+    task = {
+        "repo": "example/ledger",
+        "image_name": image("TASK"),
+        "patch": cutting("src/ledger/shares.py", keep=-1),
+        "test_patch": cutting("tests/test_shares.py", keep=0),
+        "FAIL_TO_PASS": ["tests/test_shares.py"],
+        "repo_settings": settings,
+    }
+    rows = [{"instance_id": f"ledger.{number}.lv1", **task} for number in range(count)]
+    dataset = write_jsonl("tasks.jsonl", rows)
+    return ["run", "featurebench", "-p", "gold", "--dataset", dataset, "--network", "no"]
+
+
+def test_containers_give_the_same_verdicts_and_their_files_come_back(cluster):
+    command = feature_tasks(1)
+    with start_engine(*command, "-o", "here") as here:
+        there = engine(*command, "-o", "there", "--ray-address", "auto")
+        here.communicate()
+
+    assert (here.returncode, there.returncode) == (0, 0), there.stderr
+    assert [result["score"] for result in read_jsonl("there/results.jsonl")] == [1]
+    assert untimed("there/results.jsonl") == untimed("here/results.jsonl")
+    assert files_in("there") == files_in("here")
+    patch = "eval_outputs/ledger.0.lv1/attempt-1/patch.diff"
+    assert Path("there", patch).read_text() == Path("here", patch).read_text() != ""
+
+
+def test_a_killed_driver_leaves_no_container(cluster):
+    command = feature_tasks(2, test_cmd="sleep 600; true")
+    with start_engine(*command, "--n-concurrent", 1, "--ray-address", cluster.address) as process:
+        wait_until(lambda: len(workers(cluster)) == 2)
+        owners = workers(cluster)
+        wait_until(lambda: any(map(containers_of, owners)))
+        assert sum(len(containers_of(owner)) for owner in owners) == 1
+        process.kill()
+    wait_until(lambda: not cluster.actors())
+    assert not any(map(containers_of, owners))
+
+
+PLUGIN = """
+from contextlib import asynccontextmanager
+from engine.models import Completion
+
+class Where:
+    in_hand = 2
+
+    def __init__(self, gpus):
+        self.gpus = gpus
+
+    async def complete(self, request):
+        return Completion(",".join(self.gpus))
+
+def open_chat(spec):
+    @asynccontextmanager
+    async def serving(lease):
+        async with lease as gpus:
+            yield Where(gpus)
+
+    return serving(spec.gpus.lease(1 if spec.gpus.ids else 0))
+"""
+
+
+def install_a_model_that_names_its_gpus(folder):
+    (record := folder / "where-1.dist-info").mkdir(parents=True)
+    (record / "METADATA").write_text("Name: where\nVersion: 1\n")
+    points = "[async_eval_engine.chat_models]\nwhere = where:open_chat\n"
+    (record / "entry_points.txt").write_text(points)
+    (folder / "where.py").write_text(PLUGIN)
+    return folder
+
+
+def test_work_goes_where_its_image_and_gpus_are(cluster, tmp_path):
+    """A third node has two GPUs, in name only, and sees the base image under another name."""
+    plugins = install_a_model_that_names_its_gpus(tmp_path / "plugins")
+    base = image("BASE")
+    tasks = [[base, 2], [base, 3], *[["only-there:1", 0]] * 3]
+    with tapped() as tap:
+        tap.rewrite = (b"only-there:1", base.encode())
+        env = {"DOCKER_HOST": tap.url, "PYTHONPATH": str(plugins)}
+        third = cluster.add_node(env, num_cpus=1, num_gpus=2, resources={"docker": 1})
+        try:
+            placed, replicas = script(cluster, "placed,replicas", json.dumps(tasks), path=plugins)
+        finally:
+            cluster.kill_node(third)
+
+    assert placed[2:] == [{"node": third, "gpus": []}] * 3
+    assert placed[0] == {"node": third, "gpus": ["0", "1"]}
+    assert placed[1] == "needs 3 GPU(s), and no Docker host in the cluster has so many"
+    assert replicas == ["0", "1"]
+
+
+@pytest.mark.parametrize("address", ["local", "", "ray://127.0.0.1:10001", "127.0.0.1"])
+def test_no_address_starts_a_cluster(cluster, address):
+    with pytest.raises(InputError, match="HOST:PORT that `ray start --head` printed"):
+        open_cluster(address)
+
+
+def test_auto_does_not_take_an_order_to_start_one_from_the_environment(cluster, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    with pytest.raises(InputError, match="cannot be 'local'"):
+        open_cluster("auto")
+
+
+def test_a_missing_extra_is_one_line(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(InputError, match=re.escape('needs Ray: pip install ".[ray]"')):
+        open_cluster("127.0.0.1:6379")
+
+
+def test_a_cluster_that_is_down_stops_only_a_run_that_has_work(cluster, provider):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        *local, _, _ = judging(cluster, provider, 3)
+        down = [*local, "--ray-address", f"127.0.0.1:{unused.getsockname()[1]}"]
+        refused = engine(*down)
+        assert refused.returncode == 3
+        assert "cannot join the Ray cluster" in refused.stderr
+        assert [engine(*each).returncode for each in ([*down, "--dry-run"], local, down)] == [0] * 3
+
+
+def test_a_quota_that_one_worker_is_told_of_holds_back_all(cluster, provider):
+    used_up = {"x-ratelimit-remaining-requests": "0", "x-ratelimit-reset-requests": "1s"}
+    provider.respond = lambda body: web.json_response(completion("[[A]]"), headers=used_up)
+    assert engine(*judging(cluster, provider, 2, "--n-concurrent", 1)).returncode == 0
+    assert provider.times[1] - provider.times[0] > 0.5  # load can only make it longer
+
+
+def test_batches_stay_on_the_driver(cluster, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with BatchProvider() as provider:
+        ran = engine(*judging(cluster, provider, 3, "--batch"))
+    assert (ran.returncode, provider.sizes) == (0, [3])
+    assert "this run stays on this machine" in ran.stderr
