@@ -1,4 +1,4 @@
-# Reward models and API judges. The base needs Python 3.11 or later, with venv.
+# Reward models and API judges. The base needs Python 3.11 or later with venv, and libstdc++.
 # The torch wheels bring CUDA with them, so the base need not.
 ARG BASE_IMAGE=python:3.12-slim
 FROM ${BASE_IMAGE}

@@ -6,6 +6,7 @@ import shutil
 import ssl
 import subprocess
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -29,10 +30,12 @@ def docker(*words):
 def image(tmp_path):
     bare = need(os.environ.get("ENGINE_TEST_BASE_IMAGE"), "set ENGINE_TEST_BASE_IMAGE")
     base, built = (f"engine-test-{name}:{uuid.uuid4().hex[:8]}" for name in ("trusting", "image"))
-    # The test base has no certificates, so it is given those that this machine trusts.
+    # The test base is barer than any real one: it lacks certificates and the C++ library.
     shutil.copy(ssl.get_default_verify_paths().cafile, tmp_path / "trusted.pem")
+    shutil.copy(next(Path("/usr/lib").glob("*/libstdc++.so.6")), tmp_path)
     (tmp_path / "Dockerfile").write_text(
-        f"FROM {bare}\nCOPY trusted.pem /\nENV PIP_CERT=/trusted.pem SSL_CERT_FILE=/trusted.pem\n"
+        f"FROM {bare}\nCOPY libstdc++.so.6 /usr/lib/\nCOPY trusted.pem /\n"
+        "ENV PIP_CERT=/trusted.pem SSL_CERT_FILE=/trusted.pem\n"
     )
     docker("build", "--tag", base, tmp_path)
     try:
