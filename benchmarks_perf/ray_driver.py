@@ -13,7 +13,7 @@ from benchmarks_perf.measure import ENGINE, measure, report
 from benchmarks_perf.pairs import write_pairs
 from benchmarks_perf.server import Behaviour, serving
 
-FEW, MANY = 1_000, 21_000
+FEW, MANY = 1_000, 16_000
 IN_FLIGHT = 256
 
 

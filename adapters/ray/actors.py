@@ -8,6 +8,8 @@ import anyio
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+_SECONDS_TO_KILL = 5.0
+
 
 @asynccontextmanager
 async def running_on(node: str, kind: type, *arguments: Any, **claims: Any) -> AsyncIterator[Any]:
@@ -24,5 +26,6 @@ async def running_on(node: str, kind: type, *arguments: Any, **claims: Any) -> A
     try:
         yield actor
     finally:
-        with anyio.CancelScope(shield=True):
-            await anyio.to_thread.run_sync(ray.kill, actor)
+        # Only Ray's head can do it, and that may be what was lost.
+        with anyio.move_on_after(_SECONDS_TO_KILL, shield=True):
+            await anyio.to_thread.run_sync(ray.kill, actor, abandon_on_cancel=True)

@@ -19,6 +19,7 @@ log = logging.getLogger("engine")
 
 _LOOK_EVERY = 2.0
 _PATIENCE = 20.0
+_HEAD_SECONDS = 20.0  # after 60, Ray ends this process
 _CLOSING_SECONDS = 60.0
 _MOST_VAIN_STARTS = 4
 
@@ -70,9 +71,10 @@ class Fleet:
 
     async def _look(self) -> None:
         try:
-            nodes = await anyio.to_thread.run_sync(ray.nodes, abandon_on_cancel=True)
-        except ray.exceptions.RayError as error:
-            self._stop(RunStopped(f"the Ray cluster does not answer: {_gist(error)}"))
+            with anyio.fail_after(_HEAD_SECONDS):
+                nodes = await anyio.to_thread.run_sync(ray.nodes, abandon_on_cancel=True)
+        except (ray.exceptions.RayError, TimeoutError):
+            self._stop(RunStopped("the Ray cluster's head does not answer"))
         else:
             self._places = set(self._demand.places(nodes))
 
