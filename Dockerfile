@@ -17,5 +17,5 @@ RUN /opt/uv/bin/uv pip install --python /opt/engine --no-deps .
 
 # No ENTRYPOINT: Beaker and other schedulers give the whole command.
 ENV PATH=/opt/engine/bin:${PATH}
-WORKDIR /work
+WORKDIR /project
 CMD ["engine", "--help"]

@@ -1,4 +1,4 @@
-"""A chat server on loopback that costs as little as it can, so that clients are what is measured."""
+"""A chat server on loopback that costs as little as it can, so that clients are what counts."""
 
 import asyncio
 import multiprocessing

@@ -20,6 +20,7 @@ from engine.models import (
 from engine.options import Option
 from engine.ports import Ports
 from engine.records import Estimate, Item, Outcome, Result, Scores, Summary, Usage
+from engine.sandbox import ContainerSpec
 from engine.stats import Sample
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "ChatModel",
     "ChatRequest",
     "Completion",
+    "ContainerSpec",
     "Data",
     "Engine",
     "EngineError",

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import AsyncIterable, AsyncIterator, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
+from itertools import islice
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, Generic, TypeAlias, TypeVar
@@ -182,9 +183,15 @@ def _convert(fields: object, kind: type[T], origin: str, *, strict: bool) -> T:
     try:
         return msgspec.convert(fields, kind, strict=strict)
     except msgspec.ValidationError as error:
-        raise InputError(f"{origin}: {error}") from None
+        present = fields_present(fields) if isinstance(fields, Mapping) else ""
+        raise InputError(f"{origin}: {error}{present}") from None
     except UnicodeError:
         raise not_utf8(origin) from None
+
+
+def fields_present(fields: Mapping[str, object]) -> str:
+    """The end of a message about a field, which shows up a misspelt name or a misplaced header."""
+    return f"; the row has: {', '.join(repr(name)[:40] for name in islice(fields, 12))}"
 
 
 def not_utf8(origin: object) -> InputError:

@@ -2,9 +2,10 @@
 
 from functools import cache
 from importlib.metadata import EntryPoints, entry_points
+from importlib.util import find_spec
 from typing import Any
 
-from engine.errors import unknown
+from engine.errors import InputError, unknown
 
 _PREFIX = "async_eval_engine."
 
@@ -35,3 +36,13 @@ def name_of(group: str, plugin: type) -> str:
     path = f"{plugin.__module__}:{plugin.__qualname__}"
     points = _installed().select(group=_PREFIX + group, value=path)
     return min(points.names, default=plugin.__name__)
+
+
+def require_extra(extra: str, *modules: str, otherwise: str = "") -> None:
+    """Refuse in one line, with the command to install it, if an extra's module is missing."""
+    for module in modules:
+        if find_spec(module) is None:
+            raise InputError(
+                f'{module} is not installed: run pip install ".[{extra}]" in a clone of the engine'
+                + (otherwise and f", or {otherwise}")
+            )

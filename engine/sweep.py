@@ -39,7 +39,8 @@ class Settings(Struct, kw_only=True, frozen=True):
         listed = [self.gpu_ids] if isinstance(self.gpu_ids, str) else self.gpu_ids
         gpu_ids = None if listed is None else " ".join(map(str, listed)).replace(",", " ").split()
         limits = {name: getattr(self, name) for name in Settings.__struct_fields__}
-        return Engine(**limits | {"gpu_ids": gpu_ids, "providers": providers})
+        limits.update(gpu_ids=gpu_ids, providers=providers)
+        return Engine(**limits)
 
 
 class SweepSettings(Settings, kw_only=True, frozen=True):

@@ -24,7 +24,8 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These need the Hub, weights, a cluster, real images or the reader's own files, so their flags are
 # checked and they are not run.
 NEEDS_MORE = re.compile(
-    r"^run (?!.*--dataset examples/)(?!--n-concurrent)|--recipe|--ray-address|^(summarize|clean|doctor)"
+    r"^run (?!.*--dataset examples/)(?!--n-concurrent)|--recipe|--ray-address"
+    r"|^(summarize|clean|doctor)"
 )
 
 RUN_BLOCK = """
@@ -77,7 +78,7 @@ def test_commands(project, page):
 @pages_with(lambda page: blocks(page, "python"))
 def test_python(project, page):
     for code in blocks(page, "python"):
-        if re.search("ray_address|sandbox", code):
+        if re.search("ray_address|sandbox|FeatureBench", code):
             compile(code, page.name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
             continue
         ran = subprocess.run(

@@ -4,23 +4,24 @@ from contextlib import AbstractAsyncContextManager
 
 from adapters.hf.recipes import Batch, Head, Recipe
 from adapters.hf.registry import find_recipe
-from adapters.local.settings import checked_settings, require
+from adapters.local.settings import checked_settings
 from adapters.local.starting import start
 from engine.errors import InputError
 from engine.models import ChatModel, ModelSpec, RewardModel
+from engine.plugins import require_extra
 
-__all__ = ["Batch", "Head", "Recipe", "open_chat", "open_reward"]
+__all__ = ["Batch", "Head", "Recipe"]
 
 _MODULES = ("torch", "transformers", "accelerate")
 
 
 def open_chat(spec: ModelSpec) -> AbstractAsyncContextManager[ChatModel]:
-    require("models", *_MODULES)
+    require_extra("models", *_MODULES)
     return start("adapters.hf.chat:serve", spec.gpus, checked_settings(spec))
 
 
 def open_reward(spec: ModelSpec) -> AbstractAsyncContextManager[RewardModel]:
-    require("models", *_MODULES)
+    require_extra("models", *_MODULES)
     settings = checked_settings(spec)
     if settings.is_dpo:
         if settings.ref_model == settings.model and not settings.revision:

@@ -15,8 +15,9 @@ import transformers
 from adapters.hf.batching import Batcher, Limits
 from adapters.hf.heads import ARCHITECTURES, load_with_head, written_config
 from adapters.hf.recipes import Head, Recipe
-from adapters.local.settings import Settings, Side, loading, require
+from adapters.local.settings import Settings, Side, loading
 from engine.errors import InputError
+from engine.plugins import require_extra
 from engine.scheduling.gpus import Gpus, visible_gpus
 
 M = TypeVar("M")
@@ -77,7 +78,7 @@ class Weights:
             arguments["attn_implementation"] = settings.attn_implementation
         self.setup["quantized"] = self._is_quantized(recipe, dtype)
         if self.setup["quantized"]:
-            require("models", "bitsandbytes", otherwise="add --not-quantized")
+            require_extra("models", "bitsandbytes", otherwise="add --not-quantized")
             arguments["quantization_config"] = transformers.BitsAndBytesConfig(load_in_8bit=True)
         return arguments | self._placement()
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -68,15 +67,6 @@ def _located(name: str) -> str:
     if not (folder := Path(name).expanduser()).is_dir():
         raise InputError(f"{name}: no such folder")
     return str(folder)
-
-
-def require(extra: str, *modules: str, otherwise: str = "") -> None:
-    for module in modules:
-        if find_spec(module) is None:
-            raise InputError(
-                f'{module} is not installed: run pip install ".[{extra}]" in a clone of the engine'
-                + (otherwise and f", or {otherwise}")
-            )
 
 
 @contextmanager

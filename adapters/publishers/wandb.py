@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from engine.errors import InputError, RunStopped, describe
+from engine.plugins import require_extra
 
 
 def check(path: str) -> None:
@@ -35,8 +36,7 @@ def _find(path: str) -> Any:
 
 
 def _client() -> Any:
-    try:
-        import wandb
-    except ImportError:
-        raise InputError("`wandb_run` needs: pip install 'async-eval-engine[wandb]'") from None
+    require_extra("wandb", "wandb")
+    import wandb
+
     return wandb.Api()

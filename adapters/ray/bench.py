@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from adapters.ray.gpus import RayGpus
 from adapters.ray.peer import Peer
-from adapters.ray.pickling import unpack
 from adapters.ray.places import Place
 from adapters.ray.plan import Plan
 from engine.benchmark import Benchmark, Needs
@@ -23,6 +22,7 @@ from engine.calls.senders import Record
 from engine.control import Control
 from engine.evaluator import Evaluator
 from engine.models import Assessment, ChatRequest, Completion, Message
+from engine.pickling import unpack
 from engine.ports import OpenChat, Ports
 from engine.records import Artefacts, Item, Result, Selected
 from engine.scheduling.gate import Lane

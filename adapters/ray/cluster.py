@@ -3,13 +3,13 @@
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from importlib.util import find_spec
 from pkgutil import resolve_name
 
 import anyio
 
 from engine.cluster import Evaluates, Job
 from engine.errors import InputError
+from engine.plugins import require_extra
 from engine.secrets import without_credentials
 
 
@@ -27,8 +27,7 @@ class RayCluster:
 
 
 def open_cluster(address: str) -> RayCluster:
-    if find_spec("ray") is None:
-        raise InputError('`ray_address` needs Ray: pip install ".[ray]"')
+    require_extra("ray", "ray")
     return RayCluster(_checked(address.strip()))
 
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from anyio.abc import TaskGroup
 
-from adapters.ray.pickling import pack, unpack
 from engine.calls.wire import Fault
 from engine.errors import EngineError, InputError, ItemError, RunStopped, describe
+from engine.pickling import pack, unpack
 from engine.tasks import Signal
 
 Handler = Callable[..., Awaitable[Any]]

@@ -7,13 +7,13 @@ from pathlib import Path
 from msgspec import Struct
 from msgspec.structs import replace
 
-from adapters.ray.pickling import pack, unpack
 from engine import options
 from engine.benchmark import Benchmark, Needs
 from engine.calls.members import Member
 from engine.calls.wire import Api
 from engine.cluster import Job
 from engine.errors import InputError, describe
+from engine.pickling import pack, unpack
 
 
 class Plan(Struct, frozen=True, kw_only=True):

@@ -26,7 +26,11 @@ def read(location: Location) -> Iterator[RawRow]:
 
 def _rows(text: Iterator[str], path: str) -> Iterator[tuple[str, list[str]]]:
     first = next(text, "")
-    reader = csv.reader(chain([first], text), delimiter=max(",;\t", key=first.count), strict=True)
+    separator = max(",;\t", key=first.count)
+    is_spaced = f"{separator} " in first  # typed by hand, and so are the rows
+    reader = csv.reader(
+        chain([first], text), delimiter=separator, skipinitialspace=is_spaced, strict=True
+    )
     origin = f"{path}:1"
     try:
         for cells in reader:

@@ -3,10 +3,11 @@
 import os
 from contextlib import AbstractAsyncContextManager
 
-from adapters.local.settings import Settings, checked_settings, require
+from adapters.local.settings import Settings, checked_settings
 from adapters.local.starting import start
 from engine.errors import InputError
 from engine.models import ChatModel, ModelSpec, RewardModel
+from engine.plugins import require_extra
 
 __all__ = ["open_chat", "open_reward"]
 
@@ -37,7 +38,7 @@ def open_reward(spec: ModelSpec) -> AbstractAsyncContextManager[RewardModel]:
 
 
 def _settings(spec: ModelSpec) -> Settings:
-    require("vllm", "vllm", otherwise=f"name the model hf/{spec.name} to use transformers")
+    require_extra("vllm", "vllm", otherwise=f"name the model hf/{spec.name} to use transformers")
     settings = checked_settings(spec)
     if refused := [name for name in _ONLY_TRANSFORMERS if getattr(settings, name)]:
         raise InputError(f"`{refused[0]}` needs transformers: name the model hf/{spec.name}")

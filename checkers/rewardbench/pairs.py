@@ -62,6 +62,8 @@ class Source(Struct, frozen=True):
         if self.splits_are_subsets and subset in _DROPPED_SPLITS:
             return None
         contest = Contest(_prompt(row), [_answer(row, "chosen"), _answer(row, "rejected")])
+        if not any(contest.answers) and not contest.prompt[-1].content:  # a spreadsheet's total
+            raise row.error("the prompt and both answers are all empty")
         return contest_item(contest, subset, row.name(pair.id), row.origin)
 
 

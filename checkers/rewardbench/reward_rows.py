@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from checkers.rewardbench.pairs import Contest, PairRow, Source, Turns
-from engine.data import Data, Row
+from engine.data import Data, Row, fields_present
 from engine.models import Message
 from engine.records import Item, Result
 
@@ -58,7 +58,14 @@ async def read_candidates(
         elif pair := source.item(_as(PairRow, row)):
             columns = _other_columns(row.value, pair.subset)
             candidates = Candidates(pair.data.prompt, pair.data.answers, "pair", columns)
-            yield Item(pair.id, candidates, subset=pair.subset, group=pair.group, origin=row.origin)
+            yield Item(
+                pair.id,
+                candidates,
+                subset=pair.subset,
+                group=pair.group,
+                task=pair.data,
+                origin=row.origin,
+            )
 
 
 def is_pair(result: Result) -> bool:
@@ -74,7 +81,8 @@ def _kind(row: Row[dict[str, Any]], prioritize_scoring: bool) -> Kind:
         return "pair"
     if "output" in present:
         return "best_of"
-    raise row.error("needs the fields `chosen` and `rejected`, or `messages`, or a list `output`")
+    wanted = "the fields `chosen` and `rejected`, or `messages`, or a list `output`"
+    raise row.error(f"needs {wanted}{fields_present(row.value)}")
 
 
 def _conversation(row: Row[dict[str, Any]]) -> Item[Candidates]:

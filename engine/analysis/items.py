@@ -12,7 +12,8 @@ def has_failed(result: Result) -> bool:
 
 def reply_of(result: Result) -> str:
     """The model's words, wherever the benchmark keeps them."""
-    if votes := result.detail.get("votes"):
+    ratings = [rating for of_answer in result.detail.get("ratings", ()) for rating in of_answer]
+    if votes := result.detail.get("votes") or ratings:
         return "\n\n".join(str(vote.get("reply", "")) for vote in votes)
     return str(result.detail.get("response") or result.detail.get("reply") or "")
 

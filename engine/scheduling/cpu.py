@@ -8,7 +8,6 @@ unlike those of `multiprocessing` they never import the user's script.
 import ctypes
 import logging
 import os
-import pickle
 import signal
 import struct
 import sys
@@ -19,11 +18,11 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import anyio
-import cloudpickle
 from anyio.abc import Process, TaskGroup
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from engine.errors import ItemError, describe
+from engine.pickling import pack, unpack
 from engine.tasks import Signal, task_group
 
 T = TypeVar("T")
@@ -257,14 +256,13 @@ def _framed(message: bytes) -> bytes:
 def _dumps(value: object) -> bytes:
     """Functions and classes that a worker could not import, such as a script's, go by value."""
     try:
-        message: bytes = cloudpickle.dumps(value)
+        return pack(value)
     except Exception as error:  # an object's own hooks can raise anything
         raise _NoProcess(describe(error)) from error
-    return message
 
 
 def _loads(message: bytes) -> Any:
     try:
-        return pickle.loads(message)
+        return unpack(message)
     except Exception as error:
         raise _NoProcess(describe(error)) from error

@@ -49,7 +49,7 @@ async def read(name, content=None):
     if content is not None:
         Path(name).write_bytes(content)
     async with Engine().stream(RewardBench(model="baseline/length", dataset=name)) as results:
-        return sorted([(result.id, result.input, result.score) async for result in results])
+        return sorted([(result.id, result.task, result.score) async for result in results])
 
 
 FILES = {
@@ -70,6 +70,7 @@ FILES = {
     "a.csv.xz": lzma.compress(as_csv()),
     "a.csv": as_csv(),
     "semicolons.csv": as_csv(";") + b";;;;\r\n",
+    "spaced.csv": as_csv().replace(b",s", b", s").replace(b",4,", b", 4, "),
     "a.tsv": as_csv("\t"),
     "a.parquet": as_parquet(),
 }
@@ -98,6 +99,8 @@ BAD_FILES = {
         rb'{"prompt": "p", "chosen": "\ud83d", "rejected": "r"}',
         "half.jsonl:1: .*surrogate",
     ),
+    "case.csv": (b"Prompt,Chosen,Rejected\na,b,c", "case.csv:2: .*the row has: 'Prompt', 'Chosen'"),
+    "total.csv": (b"id,prompt,chosen,rejected\n1,a,b,c\nTotal,,,", "total.csv:3: .*are all empty"),
     "ragged.csv": (b"prompt,chosen,rejected\na,b,c,d", "ragged.csv:2: has 4 cells"),
     "quote.csv": (b'prompt,chosen,rejected\n"a,b,c\nd,e,f', "quote.csv:2: not valid CSV"),
     "cut.jsonl.gz": (gzip.compress(jsonl())[:-20], "cut.jsonl.gz: cannot be"),

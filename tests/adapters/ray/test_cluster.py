@@ -368,7 +368,9 @@ def test_auto_does_not_take_an_order_to_start_one_from_the_environment(cluster, 
 
 def test_a_missing_extra_is_one_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(InputError, match=re.escape('needs Ray: pip install ".[ray]"')):
+    with pytest.raises(
+        InputError, match=re.escape('ray is not installed: run pip install ".[ray]"')
+    ):
         open_cluster("127.0.0.1:6379")
 
 

@@ -1,7 +1,6 @@
 import subprocess
 import sys
 from functools import cached_property
-from importlib.util import find_spec
 from typing import Annotated, ClassVar, Generic, TypeVar
 
 from msgspec import Struct, field
@@ -9,22 +8,20 @@ from msgspec import Struct, field
 from engine.benchmark import Needs
 from engine.chat_benchmark import ChatBenchmark
 from engine.options import Option
-from tests.support import ROOT, need
+from engine.pickling import pack
+from tests.support import ROOT
 
 T = TypeVar("T")
 
 READER = """
 import sys
-from adapters.ray.pickling import unpack
+from engine.pickling import unpack
 first, second = (unpack(bytes.fromhex(line)) for line in sys.stdin)
 print(first.describe(second))
 """
 
 
 def test_structs_that_cannot_be_imported_arrive_whole_and_as_one_class():
-    need(find_spec("ray"), 'install Ray: pip install ".[ray]"')
-    from adapters.ray.pickling import pack
-
     class Row(Struct, Generic[T], frozen=True):
         value: T
         tags: list[str] = field(default_factory=lambda: ["new"])

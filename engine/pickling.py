@@ -7,9 +7,9 @@ from functools import cached_property
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
+import cloudpickle
 import msgspec
 from msgspec import Struct, StructMeta
-from ray import cloudpickle
 
 from engine.options import label
 
