@@ -15,11 +15,14 @@ IN_FLIGHT = 256
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 
 
-def sweep(folder: Path, count: int, in_flight: int, behaviour: Behaviour) -> tuple[Measured, Tally]:
+def sweep(
+    folder: Path, count: int, in_flight: int, behaviour: Behaviour, login: str = ""
+) -> tuple[Measured, Tally]:
     """The real command, with its journal and progress. Every item must be scored."""
     dataset = write_pairs(folder, count)
     with serving(behaviour) as url, tempfile.TemporaryDirectory(dir=folder) as out:
-        command = [ENGINE, "run", "rewardbench-gen", "--model", "openai/judge", "--base-url", url]
+        command = [ENGINE, "run", "rewardbench-gen", "--model", "openai/judge", "--base-url"]
+        command.append(url.replace("//", f"//{login}"))
         run = measure(
             [*command, "--dataset", dataset, "--n-concurrent", in_flight, "-o", out, "--json"]
         )
@@ -49,6 +52,13 @@ def floor(folder: Path) -> None:
     report("engine, 20,000 pairs, median of 5", f"{ours:.2f} s, {cpu[0]:.2f} s of CPU")
     report("bare aiohttp loop, median of 5", f"{bare:.2f} s, {cpu[1]:.2f} s of CPU")
     report("engine / bare loop (at most 1.25, aim 0.8)", f"{ours / bare:.2f}", ours / bare <= 1.25)
+
+
+def threaded(folder: Path) -> None:
+    """An address with a login goes through pyreqwest, as one with TLS or a proxy does."""
+    ours = min(sweep(folder, PAIRS, IN_FLIGHT, Behaviour(), "a:b@")[0].seconds for _ in range(2))
+    bare = min(peer(folder, "bare_loop.py", PAIRS).seconds for _ in range(2))
+    report("engine through pyreqwest / bare loop", f"{ours:.2f} / {bare:.2f} s = {ours / bare:.2f}")
 
 
 def peers(folder: Path) -> None:
@@ -105,7 +115,8 @@ def startup(folder: Path) -> None:
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part for part in (floor, peers, scaling, memory, quota, faults, startup)
+        part.__name__: part
+        for part in (floor, threaded, peers, scaling, memory, quota, faults, startup)
     }
     with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[1:] or parts:

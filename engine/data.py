@@ -189,6 +189,19 @@ def _convert(fields: object, kind: type[T], origin: str, *, strict: bool) -> T:
         raise not_utf8(origin) from None
 
 
+def as_json_values(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A row with whatever Parquet or the Hub put in it made fit to be digested and recorded."""
+    plain: dict[str, Any] = msgspec.to_builtins(fields, str_keys=True, enc_hook=_plain)
+    return plain
+
+
+def _plain(value: Any) -> Any:
+    for method in ("tolist", "isoformat"):
+        if hasattr(value, method):
+            return getattr(value, method)()
+    return f"<{type(value).__name__}>"  # an image, say: its text could vary from try to try
+
+
 def fields_present(fields: Mapping[str, object]) -> str:
     """The end of a message about a field, which shows up a misspelt name or a misplaced header."""
     return f"; the row has: {', '.join(repr(name)[:40] for name in islice(fields, 12))}"

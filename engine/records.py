@@ -22,6 +22,8 @@ def digest(value: object, origin: str = "the input") -> str:
         return xxh3_128_hexdigest(_canonical(value))
     except UnicodeError:
         raise InputError(f"{origin}: holds half of a character (a lone surrogate)") from None
+    except TypeError as error:
+        raise InputError(f"{origin}: must be made of JSON's kinds of value: {error}") from None
 
 
 class Usage(Struct, frozen=True, gc=False):

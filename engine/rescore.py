@@ -20,7 +20,9 @@ from engine.records import Item, Summary, digest
 from engine.scheduling.cpu import open_cpu_pool
 from engine.scheduling.window import Window
 from engine.storage.folder import Folder
+from engine.storage.journal import item_key
 from engine.storage.manifest import Manifest, read_manifest
+from engine.storage.saved import SavedRun
 from engine.summary import conclude
 
 
@@ -44,7 +46,11 @@ class Rescoring:
     async def run(self) -> Summary:
         manifest = read_manifest(self._path)
         benchmark = _rebuild(manifest, self._path)
-        with closing(Folder(self._path, manifest, selection=None)) as self._folder:
+        with (
+            closing(Folder(self._path, manifest, selection=None)) as self._folder,
+            SavedRun(self._path) as saved,
+        ):
+            self._selection = saved.selection()
             await self._replay(benchmark, manifest)
             return await anyio.to_thread.run_sync(conclude, benchmark, manifest, self._folder)
 
@@ -65,6 +71,9 @@ class Rescoring:
 
     async def _settle(self, item: Item[Any]) -> None:
         head = intake.selected(item)
+        if self._selection.get(item_key(head)) != head:
+            self.unavailable += 1
+            return
         earlier = self._folder.earlier_result(head)
         result, _ = await self._evaluator.evaluate(item, head)
         if result.status == "error":

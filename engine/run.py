@@ -26,7 +26,7 @@ from engine.storage.journal import Journal, PassingJournal
 from engine.storage.log import Log
 from engine.storage.manifest import Manifest, versions
 from engine.summary import conclude
-from engine.tasks import task_group
+from engine.tasks import Signal, task_group
 from engine.wiring import Wiring
 
 Emit = Callable[[Result], Awaitable[None]]
@@ -36,6 +36,7 @@ Pending = AsyncGenerator[Entry, None]
 log = logging.getLogger("engine")
 
 _SYNC_EVERY = 1.0
+_TO_SCORE_THE_LAST_REPLIES = 0.1
 
 
 class Run:
@@ -57,6 +58,8 @@ class Run:
         self._emit = emit
         self._resources = ExitStack()
         self._data = Data()
+        self._unread = 0
+        self._was_read = Signal()
         self._unreadable_row: Exception | None = None
 
     async def prepare(self, sweep_budget: Budget | None = None) -> None:
@@ -205,12 +208,24 @@ class Run:
             self._journal.add_result(result)
             self.progress.add(result)
             if self._emit:
-                await self._emit(result)
+                await self._hand_over(self._emit, result)
         except EngineError as error:
             self.control.stop(error)
 
+    async def _hand_over(self, emit: Emit, result: Result) -> None:
+        """A stop waits for this, as a stream with no folder has no other copy of the result."""
+        self._unread += 1
+        try:
+            await emit(result)
+        finally:
+            self._unread -= 1
+            self._was_read.notify()
+
     async def _cancel_when_stopped(self, group: TaskGroup) -> None:
         await self.control.wait_until_stopped()
+        await anyio.sleep(_TO_SCORE_THE_LAST_REPLIES)
+        while self._unread:
+            await self._was_read.wait()
         group.cancel_scope.cancel()
 
     async def _sync_regularly(self) -> None:

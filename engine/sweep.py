@@ -14,12 +14,13 @@ from engine import options, plugins
 from engine.benchmark import Benchmark
 from engine.core import Engine
 from engine.data import read_text
-from engine.errors import InputError, unknown
+from engine.errors import InputError
 from engine.models import Provider
 from engine.options import Count, Option, Positive
 from engine.records import digest
 
 _MOST_RUNS = 1000
+_TABLES = ("run", "providers")
 
 
 class Settings(Struct, kw_only=True, frozen=True):
@@ -88,14 +89,7 @@ def read_config(path: Path) -> dict[str, Any]:
 def plan_sweep(tables: Mapping[str, Any], overrides: Mapping[str, Any], root: Path) -> Sweep:
     """`overrides` come from flags. Each is a setting, or an option for the runs that have it."""
     known = options.spellings(SweepSettings)
-    for key in tables:
-        if key.replace("-", "_") not in (*known, "run", "providers"):
-            raise unknown("key", key, (*known, "run", "providers"))
-    written = {
-        key: value
-        for key, value in {**tables, **overrides}.items()
-        if key.replace("-", "_") in known
-    }
+    settings = read_settings(tables, {key: overrides[key] for key in overrides if key in known})
     for_runs = {key: value for key, value in overrides.items() if key not in known}
     runs: list[Planned] = []
     for number, table in enumerate(_tables(tables.get("run")), 1):
@@ -104,7 +98,12 @@ def plan_sweep(tables: Mapping[str, Any], overrides: Mapping[str, Any], root: Pa
         except InputError as error:
             raise InputError(f"[[run]] number {number}: {error}") from None
     _check_folders(runs)
-    return Sweep(runs, options.build(SweepSettings, written), read_providers(tables))
+    return Sweep(runs, settings, read_providers(tables))
+
+
+def read_settings(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> SweepSettings:
+    written = {key: value for key, value in tables.items() if key not in _TABLES}
+    return options.build(SweepSettings, {**written, **overrides}, also=_TABLES)
 
 
 def read_providers(tables: Mapping[str, Any]) -> dict[str, Provider]:

@@ -20,15 +20,8 @@ _STATUS_OF_ERROR = {"invalid_request_error": 400, "not_found_error": 404, "billi
 class _SdkBatches:
     def __init__(self, api: Api, client_class: Any, path: str) -> None:
         self._is_borrowed = api.client is not None
-        if self._is_borrowed:
-            self._client = api.client.with_options(max_retries=0)
-        else:
-            # The headers replace this key, so that none is read from the environment by mistake.
-            headers = {k.title(): v for k, v in api.headers.items() if k != "content-type"}
-            address = api.url.partition("?")[0].removesuffix(path)
-            self._client = client_class(
-                api_key="none", base_url=address, default_headers=headers, max_retries=0
-            )
+        self._client = api.client or _client_for(api, client_class, path)
+        self._client = self._client.with_options(max_retries=0)
         self._sdk = sdk_of(self._client)
 
     async def aclose(self) -> None:
@@ -42,6 +35,19 @@ class _SdkBatches:
                 yield
         except Refused as refused:
             raise Complaint(refused.reply).fault(str) from None
+
+
+def _client_for(api: Api, client_class: Any, path: str) -> Any:
+    """One that sends our headers, and none that it found in the environment for another server."""
+    client = client_class(api_key="none", base_url=api.url.partition("?")[0].removesuffix(path))
+    omit = sdk_of(client).Omit()
+    ours = {"authorization": "Bearer none", **api.headers}
+    headers = {
+        name: ours.pop(name.lower(), omit)
+        for name in client.default_headers
+        if not name.lower().startswith(("x-stainless", "user-agent"))
+    }
+    return client.with_options(default_headers=headers | {k.title(): v for k, v in ours.items()})
 
 
 class OpenAIBatches(_SdkBatches):
@@ -69,14 +75,14 @@ class OpenAIBatches(_SdkBatches):
             )
         return str(batch.id)
 
-    async def find(self, tag: str, since: float, size: int) -> str | None:
+    async def find(self, tag: str, since: float, size: int) -> list[str]:
         with self._faults():
             async for batch in self._client.batches.list():
                 if (batch.metadata or {}).get("tag") == tag:
-                    return str(batch.id)
+                    return [batch.id]
                 if batch.created_at < since - _CLOCK_SKEW:
                     break
-        return None
+        return []
 
     async def has_ended(self, batch_id: str) -> bool:
         with self._faults():
@@ -128,28 +134,24 @@ class AnthropicBatches(_SdkBatches):
 
         super().__init__(api, AsyncAnthropic, "/v1/messages")
         self._batches = self._client.messages.batches
-        self._known: set[str] = set()
 
     async def submit(self, lines: Sequence[tuple[str, bytes]], tag: str) -> str:
         requests = [{"custom_id": key, "params": msgspec.json.decode(body)} for key, body in lines]
         with self._faults():
             # As an extra body, which spares the SDK's slow walk through every request.
             batch = await self._batches.create(requests=[], extra_body={"requests": requests})
-        self._known.add(batch.id)
         return str(batch.id)
 
-    async def find(self, tag: str, since: float, size: int) -> str | None:
-        """Batches carry no tag here, so go by time and size. A stranger's has none of our keys."""
+    async def find(self, tag: str, since: float, size: int) -> list[str]:
+        """Batches carry no tag here, so go by time and size."""
+        found = []
         with self._faults():
             async for batch in self._batches.list():
                 if batch.created_at.timestamp() < since - _CLOCK_SKEW:
                     break
-                if (
-                    sum(batch.request_counts.to_dict().values()) == size
-                    and batch.id not in self._known
-                ):
-                    return str(batch.id)
-        return None
+                if sum(batch.request_counts.to_dict().values()) == size:
+                    found.append(batch.id)
+        return found
 
     async def has_ended(self, batch_id: str) -> bool:
         with self._faults():

@@ -16,9 +16,8 @@ def read(location: Location) -> Iterator[RawRow]:
             yield from _array(file.read(), path)
             return
         for number, line in enumerate(lines(file, path), 1):
-            if not line.isspace():
-                # Files that were joined end to end have a byte order mark at each seam.
-                yield f"{path}:{number}", line.removeprefix("\ufeff")
+            if line and not line.isspace():
+                yield f"{path}:{number}", line
 
 
 def _array(text: str, path: str) -> Iterator[RawRow]:

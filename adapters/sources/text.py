@@ -15,7 +15,7 @@ from engine.errors import InputError
 def open_text(path: str, newline: str | None = None) -> io.TextIOWrapper:
     # Bad bytes are let through, so that the error can name the line that holds them.
     binary = io.BufferedReader(xopen(path, "rb", threads=0), 2**20)  # type: ignore[type-var]
-    return io.TextIOWrapper(binary, "utf-8-sig", "surrogateescape", newline)
+    return io.TextIOWrapper(binary, "utf-8", "surrogateescape", newline)
 
 
 def lines(file: io.TextIOWrapper, path: str) -> Iterator[str]:
@@ -27,6 +27,7 @@ def lines(file: io.TextIOWrapper, path: str) -> Iterator[str]:
                 )
             if number == 1 and "\0" in line:
                 raise not_utf8(f"{path}:1")
-            yield line
+            # Files that were joined end to end have a byte order mark at each seam.
+            yield line.removeprefix("\ufeff")
     except (zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path}: cannot be decompressed: {error}") from error

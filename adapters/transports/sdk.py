@@ -41,6 +41,9 @@ def translated(sdk: Any) -> Iterator[None]:
         cause = error.__cause__ or error
         never_sent = "Connect" in type(cause).__name__
         raise Fault("unreachable" if never_sent else "broken", describe(cause)) from None
+    except (import_module("httpx2").TransportError, ValueError, msgspec.DecodeError) as error:
+        # The SDKs do not wrap what goes wrong while a body is being streamed.
+        raise Fault("broken", describe(error)) from None
 
 
 class SdkTransport:

@@ -15,7 +15,7 @@ from checkers.judge.template import Template
 from checkers.judge.verdicts import Choices, Kind, Scale
 from checkers.panel import Panel, undecided
 from engine.benchmark import Needs
-from engine.data import Data, Row
+from engine.data import Data, Row, as_json_values
 from engine.errors import InputError
 from engine.models import Completion, Message
 from engine.options import Option
@@ -78,7 +78,7 @@ class Judge(Panel, kw_only=True, frozen=True):
     async def items(self, data: Data) -> AsyncIterator[Item[Case]]:
         assert self.dataset is not None
         async for row in data.rows(self.dataset, dict[str, Any], split=self.split):
-            fields = row.value
+            fields = as_json_values(row.value)
             self._template.render(fields, row.origin)  # so that a bad row costs nothing
             subset, group = (_text(fields.get(name)) for name in ("subset", "group"))
             case = Case(fields, self._label(row))
@@ -168,7 +168,10 @@ class Judge(Panel, kw_only=True, frozen=True):
     def _vote(self, member: int, reply: Completion) -> dict[str, Any]:
         vote: dict[str, Any] = {"model": self.member_names[member], "reply": reply.text}
         if not self._structured:
-            return {**vote, "verdict": self._kind.read(reply.answer)}
+            return {
+                **vote,
+                "verdict": self._kind.read(reply.answer, is_whole=reply.finish == "stop"),
+            }
         parsed = self._structured.parse(reply.answer)
         return {**vote, "verdict": self._structured.verdict_in(parsed), "object": parsed}
 
@@ -180,7 +183,7 @@ class Judge(Panel, kw_only=True, frozen=True):
 
     def _headlines(self, mean: Estimate, results: Iterable[Result]) -> dict[str, Estimate]:
         if self.label is None:
-            return {"score": mean}
+            return {"score" if isinstance(self._kind, Choices | Scale) else "valid": mean}
         beyond_chance = kappa(partial(self._rated, results))
         return {"agreement": mean} | ({"kappa": beyond_chance} if beyond_chance else {})
 

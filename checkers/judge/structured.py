@@ -14,6 +14,7 @@ from engine.data import read_text
 from engine.errors import InputError, unknown
 
 _MOST_STARTS_TRIED = 200
+_DEEPEST_REFERENCE = 16
 
 
 class Structured:
@@ -28,11 +29,12 @@ class Structured:
             raise InputError(f"`schema` is not a JSON schema: {error.message}") from None
         # An empty registry, so that a `$ref` can never make a request.
         self._validator = validator(self.schema, registry=Registry())
-        properties = self.schema.get("properties", {})
+        declared = _plainest(self.schema, self.schema).get("properties", {})
+        properties = {name: _plainest(part, self.schema) for name, part in declared.items()}
         if field and field not in properties:
             raise unknown("field of the schema", field, properties)
         self._field = field or _obvious_field(properties)
-        self.inner = _kind_of(properties[self._field]) if self._field else _Anything()
+        self.inner = _kind_of(properties[self._field]) if self._field else Unordered()
         self.instruction = (
             f"Reply with one JSON object that fits this schema:\n{json.dumps(self.schema)}"
         )
@@ -58,12 +60,12 @@ class Structured:
         return None if value is None else self.inner.value_of(value)
 
 
-class _Anything:
-    """A value with no order to it: votes must be equal, and any readable one earns full credit."""
+class Unordered:
+    """A value with no order to it: votes must be equal, and all it earns is for being valid."""
 
     instruction = ""
 
-    def read(self, answer: str) -> str:
+    def read(self, answer: str, *, is_whole: bool = True) -> str:
         return self.value_of(answer)
 
     def value_of(self, written: object) -> str:
@@ -80,23 +82,43 @@ class _Anything:
         return verdict
 
 
-def _kind_of(schema: Any) -> Kind:
-    if not isinstance(schema, Mapping):
-        return _Anything()
-    if schema.get("type") == "boolean":
+def _plainest(part: Any, root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """See through the references and the "or null" that generators such as Pydantic write."""
+    for _ in range(_DEEPEST_REFERENCE):
+        if not isinstance(part, Mapping):
+            break
+        either = part.get("anyOf") or part.get("oneOf") or part.get("allOf") or ()
+        if len(real := [each for each in either if each != {"type": "null"}]) == 1:
+            part = real[0]
+        elif str(part.get("$ref")).startswith("#/"):
+            steps, part = part["$ref"].split("/")[1:], root
+            for step in steps:
+                part = part.get(step) if isinstance(part, Mapping) else None
+            if part is None:
+                raise InputError(f"`schema` refers to #/{'/'.join(steps)}, which it does not have")
+        else:
+            return part
+    return {}
+
+
+def _kind_of(schema: Mapping[str, Any]) -> Kind:
+    if schema.get("type") in ("boolean", ["boolean", "null"]):
         return Choices(["true", "false"])
-    if len(schema.get("enum", ())) > 1:
-        return Choices([str(name) for name in schema["enum"]])
-    if "minimum" in schema and "maximum" in schema:
-        return Scale(schema["minimum"], schema["maximum"])
-    return _Anything()
+    names = [name for name in schema.get("enum", ()) if name is not None]
+    if len(names) > 1 and all(type(name) in (int, float) for name in names):
+        return Scale(min(names), max(names))
+    if len(names) > 1:
+        return Choices(list(map(str, names)))
+    low = schema.get("minimum", schema.get("exclusiveMinimum"))
+    high = schema.get("maximum", schema.get("exclusiveMaximum"))
+    return Unordered() if low is None or high is None else Scale(low, high)
 
 
 def _obvious_field(properties: Mapping[str, Any]) -> str | None:
     if "verdict" in properties:
         return "verdict"
     scorable = [
-        name for name in properties if not isinstance(_kind_of(properties[name]), _Anything)
+        name for name in properties if not isinstance(_kind_of(properties[name]), Unordered)
     ]
     if len(scorable) > 1:
         raise InputError(f"say which field is the verdict, with --field: {', '.join(scorable)}")

@@ -11,7 +11,7 @@ from engine.errors import InputError
 
 _DECORATION = " \t*_`\"'“”‘’«».!:()[]<>#\u200b\u200c\u200d\u2060\ufeff"
 _MARKER = re.compile(
-    r"\[\[([^\[\]\n]{1,200})\]\]|\b(?:verdict|rating|score)[*_ ]{0,4}[:=][*_\s]{0,8}([^\n]{1,200})",
+    r"\[\[([^\[\]\n]{1,200})\]\]|\b(verdict|rating|score)[*_ ]{0,4}[:=][*_\s]{0,8}([^\n]{1,200})",
     re.IGNORECASE,
 )
 _NUMBER = r"(-?\d{1,9}(?:\.\d{1,9})?)(?: ?(?:/|out of) ?(\d{1,9}))?"
@@ -22,8 +22,8 @@ _CLOSING_NUMBER = re.compile(r"(?:^|(?<=[^\w.,/–-]))(?<!\d to )(?<!\d or )" + 
 class Kind(Protocol):
     instruction: str
 
-    def read(self, answer: str) -> Any:
-        """The verdict in a reply, or `None`."""
+    def read(self, answer: str, *, is_whole: bool = True) -> Any:
+        """The verdict in a reply, or `None`. One that was cut off must have a finished marker."""
 
     def value_of(self, written: object) -> Any:
         """The verdict that a label or a JSON value spells, or `None`."""
@@ -37,10 +37,17 @@ class Kind(Protocol):
         """What must be equal for a verdict to agree with a label."""
 
 
-def _final_marker(answer: str) -> str | None:
-    """What the last marker holds. Earlier ones are never a fallback: they are only mentions."""
-    found = _MARKER.findall(answer)
-    return "".join(found[-1]).strip(_DECORATION) if found else None
+def _final_marker(answer: str, word: str, is_whole: bool) -> str | None:
+    """What the last marker holds. Earlier ones are never a fallback: they are only mentions.
+
+    One with the word that was asked for outranks another, such as a "Confidence score:" after it.
+    """
+    found = _MARKER.findall(answer if is_whole else answer.rpartition("\n")[0])
+    asked_for = [marker for marker in found if marker[1].lower() in ("", word)]
+    if not found:
+        return None
+    bracketed, _, after_word = (asked_for or found)[-1]
+    return str(bracketed or after_word).strip(_DECORATION)
 
 
 def spelt(value: object) -> str:
@@ -61,9 +68,11 @@ class Choices:
             f"End your reply with the line `Verdict: X`, where X is one of: {', '.join(names)}."
         )
 
-    def read(self, answer: str) -> str | None:
-        if (marked := _final_marker(answer)) is not None:
+    def read(self, answer: str, *, is_whole: bool = True) -> str | None:
+        if (marked := _final_marker(answer, "verdict", is_whole)) is not None:
             return self.value_of(marked) or self._opening(marked)
+        if not is_whole:
+            return None
         last_line = answer.strip().rpartition("\n")[2]
         return self.value_of(last_line) or self._opening(answer.strip())
 
@@ -101,10 +110,11 @@ class Scale:
             f"End your reply with the line `Rating: N`, where N is from {low:g} to {high:g}."
         )
 
-    def read(self, answer: str) -> float | None:
-        if (marked := _final_marker(answer)) is not None:
+    def read(self, answer: str, *, is_whole: bool = True) -> float | None:
+        found = None
+        if (marked := _final_marker(answer, "rating", is_whole)) is not None:
             found = _OPENING_NUMBER.match(marked)
-        else:
+        elif is_whole:
             found = _CLOSING_NUMBER.search(answer[-200:].rstrip(_DECORATION + "\r\n"))
         is_on_our_scale = found and (found[2] is None or float(found[2]) == self.high)
         return self.value_of(found[1]) if found and is_on_our_scale else None

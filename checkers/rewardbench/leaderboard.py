@@ -99,7 +99,7 @@ def write_scores(path: Path, entry: Entry, rows: Rows) -> None:
             for column in few[0]:
                 spools[column].writelines([separator, _elements([row[column] for row in few])])
             separator = b","
-        replace_file(path, _document(entry.labels, spools))
+        replace_file(path, _document(entry.labels, spools), sync=False)
 
 
 def _elements(values: list[Any]) -> memoryview:

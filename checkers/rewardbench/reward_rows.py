@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from checkers.rewardbench.pairs import Contest, PairRow, Source, Turns
-from engine.data import Data, Row, fields_present
+from engine.data import Data, Row, as_json_values, fields_present
 from engine.models import Message
 from engine.records import Item, Result
 
@@ -127,10 +127,4 @@ def _other_columns(fields: Mapping[str, Any], subset: str | None = None) -> dict
     others = {name: value for name, value in fields.items() if name not in _SCORED_COLUMNS}
     if subset and subset == fields.get("__split__") and "subset" in others:
         others["subsubset"] = others.pop("subset")
-    columns: dict[str, Any] = msgspec.to_builtins(others, str_keys=True, enc_hook=_plain)
-    return columns
-
-
-def _plain(value: Any) -> Any:
-    """An array becomes a list. Of anything else only the type is kept, as that cannot vary."""
-    return value.tolist() if hasattr(value, "tolist") else f"<{type(value).__name__}>"
+    return as_json_values(others)

@@ -42,20 +42,28 @@ class BatchDesk:
 
         async def submit_once() -> str:
             nonlocal is_in_doubt
-            if is_in_doubt and (found := await self._find(entry)):
+            if is_in_doubt and (found := await self._find(entry, set())):
                 return found
-            is_in_doubt = True
-            return await self.api.submit(list(zip(entry.keys, bodies, strict=True)), entry.tag)
+            try:
+                return await self.api.submit(list(zip(entry.keys, bodies, strict=True)), entry.tag)
+            except Fault as fault:
+                is_in_doubt |= fault.may_be_billed or fault.kind == "busy"
+                raise
 
-        entry = replace(entry, id=await self._patiently(submit_once))
+        try:
+            entry = replace(entry, id=await self._patiently(submit_once))
+        except RunStopped:
+            if not is_in_doubt:
+                self._close(entry)
+            raise
         self._journal.add_batch(replace(entry, keys=[]))
         log.info("%s: batch %s holds %d requests", self.member.name, entry.id, len(bodies))
         return entry
 
     async def collect(self, entry: BatchEntry, take: Callable[[str, Reply], None]) -> None:
         """Wait for the batch to end, and pass each of its replies to `take` once."""
-        batch_id = entry.id or await self._patiently(partial(self._find, entry))
-        wanted = set(entry.keys)
+        wanted, strangers = set(entry.keys), set[str]()
+        find = partial(self._find, entry, strangers)
 
         async def download(batch_id: str) -> None:
             async for key, reply in self.api.replies(batch_id):
@@ -63,13 +71,21 @@ class BatchDesk:
                     wanted.remove(key)
                     take(key, reply)
 
-        if batch_id:
+        batch_id = entry.id or await self._patiently(find)
+        while batch_id:
             await self._wait_for(batch_id)
             await self._patiently(partial(download, batch_id))
+            # One that was found by its time and size, and has none of our keys, was another's.
+            strangers.add(batch_id)
+            batch_id = await self._patiently(find) if len(wanted) == len(entry.keys) else None
+        self._close(entry)
+
+    def _close(self, entry: BatchEntry) -> None:
         self._journal.add_batch(replace(entry, keys=[], closed=True))
 
-    async def _find(self, entry: BatchEntry) -> str | None:
-        return await self.api.find(entry.tag, entry.planned_at, len(entry.keys))
+    async def _find(self, entry: BatchEntry, strangers: set[str]) -> str | None:
+        candidates = await self.api.find(entry.tag, entry.planned_at, len(entry.keys))
+        return next((batch_id for batch_id in candidates if batch_id not in strangers), None)
 
     async def _wait_for(self, batch_id: str) -> None:
         pause = _FIRST_POLL
@@ -112,6 +128,10 @@ async def pick_up(member: Member, entry: BatchEntry, till: Till, journal: Journa
             journal.add_call(Call(key, member.name, member.endpoint, reply=completion))
             till.charge(completion.usage.cost or 0.0)
 
-    async with open_desk(member, journal) as desk:
-        await desk.collect(entry, take)
+    try:
+        async with open_desk(member, journal) as desk:
+            await desk.collect(entry, take)
+    except RunStopped as stopped:
+        advice = "if the batch is gone for good, delete batches.jsonl to ask for its items again"
+        raise RunStopped(f"{stopped}; {advice}") from None
     till.charge(-entry.reserved)

@@ -34,6 +34,7 @@ class _Line:
         self.record = record
         self.reserved = 0.0
         self.outcome: Completion | Fault = Fault("busy", "the batch ended without this request")
+        self.is_submitted = False
         self.settled = anyio.Event()
 
 
@@ -107,6 +108,8 @@ class Batched:
             reserved=sum(line.reserved for line in lines.values()),
             planned_at=time.time(),
         )
+        for line in lines.values():
+            line.is_submitted = True
         try:
             entry = await self._desk.submit(entry, [line.body for line in lines.values()])
             await self._desk.collect(entry, lambda key, reply: self._take(lines[key], reply))
@@ -129,7 +132,8 @@ class Batched:
 def _cost(line: _Line) -> float | None:
     if isinstance(line.outcome, Completion):
         return line.outcome.usage.cost
-    return None if line.outcome.may_be_billed else 0.0
+    is_still_with_the_provider = line.is_submitted and not line.settled.is_set()
+    return None if is_still_with_the_provider or line.outcome.may_be_billed else 0.0
 
 
 @asynccontextmanager

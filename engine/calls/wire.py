@@ -97,8 +97,8 @@ class BatchApi(Protocol):
     async def submit(self, lines: Sequence[tuple[str, bytes]], tag: str) -> str:
         """Submit keys and request bodies, and return the batch's id."""
 
-    async def find(self, tag: str, since: float, size: int) -> str | None:
-        """The id of a batch whose submission may or may not have got through."""
+    async def find(self, tag: str, since: float, size: int) -> list[str]:
+        """The batches that could be one whose submission may or may not have got through."""
 
     async def has_ended(self, batch_id: str) -> bool: ...
 

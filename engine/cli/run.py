@@ -24,6 +24,7 @@ from engine.sweep import (
     plan_sweep,
     read_config,
     read_providers,
+    read_settings,
 )
 
 _CONFIG = Path("engine.toml")
@@ -86,12 +87,16 @@ def _one_run(arguments: argparse.Namespace) -> Sweep:
     benchmark = options.build(arguments.benchmark, {**(configured or {}), **given})
     named = arguments.config if configured is None else None
     config = named or _CONFIG
+    if "max_cost" in given:
+        limits["max_cost"] = None  # the flag replaces the file's
     try:
-        providers = read_providers(read_config(config)) if named or config.exists() else {}
+        tables = read_config(config) if named or config.exists() else {}
+        providers = read_providers(tables)
+        read_settings(tables, {})
     except InputError as error:
         raise _in_file(config, error) from None
     planned = plan_run(arguments.target, benchmark, arguments.out, _ROOT)
-    return Sweep([planned], options.build(SweepSettings, limits), providers)
+    return Sweep([planned], read_settings(tables, limits), providers)
 
 
 def _from_file(arguments: argparse.Namespace) -> Sweep:

@@ -106,14 +106,18 @@ class Log:
         return 0
 
 
-def replace_file(path: Path, blocks: Iterable[bytes]) -> None:
-    """Write a file so that a reader, or a crash, sees all of the old or all of the new."""
+def replace_file(path: Path, blocks: Iterable[bytes], *, sync: bool = True) -> None:
+    """Write a file so that a reader, or a crash, sees all of the old or all of the new.
+
+    A large one that every try makes afresh need not outlast a power cut, and so need not `sync`.
+    """
     draft = path.with_name(f".{path.name}.tmp")
     try:
         with draft.open("wb") as file:
             file.writelines(blocks)
             file.flush()
-            os.fsync(file.fileno())
+            if sync:
+                os.fsync(file.fileno())
         draft.replace(path)
     except OSError as error:
         with suppress(OSError):

@@ -2,6 +2,7 @@ import json
 import random
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 
 from checkers import Judge
@@ -68,7 +69,7 @@ def test_reading_a_choice(reply, verdict):
         ("7", 7),
         ("Rating: **7.5**", 7.5),
         ("Rating: 6/10", 6),
-        ("Rating: 3\nScore: 8 out of 10, for depth", 8),
+        ("Rating: 3\nRating: 8 out of 10, for depth", 8),
         ("[[10]]", 10),
         ("Step 1 is fine. I give it 4.", 4),
         ("Rating: 4/5", None),
@@ -186,3 +187,40 @@ async def test_a_bad_rubric_is_refused_before_any_request(provider, options, mes
     with pytest.raises(InputError, match=message):
         await run(rows, "openai/m", base_url=provider.url, **{"choices": ["a", "b"], **options})
     assert not provider.bodies
+
+
+@pytest.mark.parametrize(
+    "verdict",
+    [
+        {"$ref": "#/$defs/V"},
+        {"anyOf": [{"$ref": "#/$defs/V"}, {"type": "null"}]},
+        {"allOf": [{"enum": ["pass", "fail"]}]},
+    ],
+)
+async def test_a_generated_schemas_verdict_is_found_behind_references(verdict):
+    schema = {"$defs": {"V": {"enum": ["pass", "fail"]}}, "properties": {"verdict": verdict}}
+    assert (await run([{"say": '{"verdict": "fail"}'}], schema=schema)).metrics["score"].value == 0
+
+
+async def test_a_verdict_with_no_order_is_not_called_a_score():
+    schema = {"properties": {"verdict": {"type": "string"}}}
+    assert list((await run([{"say": '{"verdict": "fail"}'}], schema=schema)).metrics) == ["valid"]
+
+
+@pytest.mark.parametrize(
+    ("reply", "rating"),
+    [("Excellent in step 1", None), ("Rating: 1", None), ("Rating: 7\nAs 1", 7)],
+)
+def test_a_reply_that_was_cut_off_needs_a_finished_marker(reply, rating):
+    assert Scale(1, 10).read(reply, is_whole=False) == rating
+
+
+def test_the_marker_that_was_asked_for_outranks_a_later_one():
+    assert Scale(1, 10).read("Rating: 9\nConfidence score: 1") == 9
+    assert Choices(["yes", "no"]).read("Verdict: yes\nScore: 4") == "yes"
+
+
+async def test_a_column_of_a_kind_that_json_lacks_changes_nothing():
+    columns = {"say": ["a"], "at": pyarrow.array([10**18 + 1], pyarrow.timestamp("ns"))}
+    pyarrow.parquet.write_table(pyarrow.table(columns), "rows.parquet")
+    assert (await run("rows.parquet", choices=["a", "b"])).metrics["score"].value == 1

@@ -5,11 +5,13 @@ from pathlib import Path
 import pytest
 
 from adapters.chat.batches import AnthropicBatches, OpenAIBatches
-from engine import InputError, RunStopped
+from checkers import RewardBenchGen
+from engine import Engine, InputError, RunStopped
+from engine import Provider as Named
 from tests.support import engine, pairs, read_jsonl, start_engine, wait_until, write_jsonl
 from tests.support.batches import BatchProvider
 from tests.support.judging import judge, judge_command
-from tests.support.provider import user_text
+from tests.support.provider import Provider, user_text
 
 
 @pytest.fixture
@@ -99,3 +101,53 @@ async def test_the_budget_holds_for_batches(provider):
 async def test_a_provider_without_batches_is_refused(provider):
     with pytest.raises(InputError, match="no batch API"):
         await judge(provider, pairs(1), "together/m", batch=True)
+
+
+async def test_a_refused_batch_does_not_block_the_folder(model):
+    with Provider() as without_batches:
+        with pytest.raises(RunStopped, match="batch API failed"):
+            await judge(without_batches, pairs(3), model, "run", batch=True)
+        assert (await judge(without_batches, pairs(3), model, "run")).counts.scored == 3
+
+
+async def test_a_cut_download_is_tried_again(provider, model):
+    provider.downloads_to_cut = 1
+    assert (await judge(provider, pairs(5), model, batch=True)).counts.scored == 5
+    assert (provider.sizes, provider.downloads_to_cut) == ([5], 0)
+
+
+async def test_anothers_batch_of_the_same_size_is_not_taken_for_ours(provider):
+    for out, start in (("ours", 0), ("theirs", 10)):
+        await judge(provider, pairs(3, start), "anthropic/m", out, batch=True)
+    journal = Path("ours/batches.jsonl")
+    journal.write_text(journal.read_text().splitlines(keepends=True)[0])
+    for name in ("calls", "results"):
+        Path(f"ours/{name}.jsonl").unlink()
+    assert (await judge(provider, pairs(3), "anthropic/m", "ours", batch=True)).counts.scored == 3
+    assert provider.sizes == [3, 3]
+
+
+@pytest.mark.parametrize("api", ["openai", "anthropic"])
+async def test_the_vendors_variables_do_not_reach_another_server(provider, monkeypatch, api):
+    for name in ("API_KEY", "AUTH_TOKEN", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"{api.upper()}_{name}", "SECRET")
+    monkeypatch.setenv(f"{api.upper()}_CUSTOM_HEADERS", "x-gateway: SECRET")
+    async with Engine(providers={"lab": Named(api=api, base_url=provider.url)}) as shared:
+        assert (
+            await shared.run(RewardBenchGen(model="lab/m", dataset=pairs(1), batch=True))
+        ).complete
+    assert provider.headers
+    assert "SECRET" not in str(provider.headers)
+
+
+def test_a_batch_left_with_the_provider_stays_charged_to_the_sweep(provider):
+    write_jsonl("pairs.jsonl", pairs(50))
+    provider.refuses_polls, provider.delay = True, 0.8
+    run = '[[run]]\nbenchmark = "rewardbench-gen"\ndataset = "pairs.jsonl"\nmax_tokens = 10\n'
+    run += f'base_url = "{provider.url}"\nprice = "0,1000"\n'
+    Path("engine.toml").write_text(
+        f'max_cost = 0.405\n{run}model = "a"\nbatch = true\nlimit = 20\n{run}model = "b"'
+    )
+    assert engine("run", "--n-concurrent", 4).returncode == 3
+    assert provider.sizes
+    assert sum(provider.sizes) + len(provider.bodies) <= 40

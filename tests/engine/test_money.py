@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import anyio
 import pytest
 from genai_prices import Usage as ListedUsage
 from genai_prices import calc_price
@@ -138,3 +139,46 @@ def test_text_that_looks_like_a_path_or_holds_a_url_is_recorded_as_it_is(provide
         engine("run", "judge", "--model", "m", *where, *rubric, "--label", "truth").returncode == 0
     )
     assert engine("rescore", "run").returncode == 0
+
+
+def test_rescore_leaves_the_result_of_a_changed_row_standing(provider):
+    provider.respond = lambda body: "a"
+    write_jsonl("rows.jsonl", [{"q": "?", "truth": "a"}])
+    rubric = ["--template", "{{ q }}", "--choices", "a", "b", "--label", "truth"]
+    engine(
+        "run",
+        "judge",
+        "--model",
+        "m",
+        "--base-url",
+        provider.url,
+        "--dataset",
+        "rows.jsonl",
+        *rubric,
+        "-o",
+        "run",
+    )
+    write_jsonl("rows.jsonl", [{"q": "?", "truth": "b"}])
+    rescored = engine("rescore", "run", "--json")
+    assert (rescored.returncode, json.loads(rescored.stdout)["counts"]["scored"]) == (3, 1)
+
+
+async def test_a_slow_reader_gets_every_paid_result_before_the_stop(provider):
+    benchmark = RewardBenchGen(
+        model="m", base_url=provider.url, dataset=pairs(99), max_cost=0.205, **PRICED
+    )
+    read = 0
+    with pytest.raises(RunStopped, match="budget"):
+        async with Engine() as shared, shared.stream(benchmark) as results:
+            async for _ in results:
+                read += 1
+                await anyio.sleep(0.05)
+    assert read == len(provider.bodies) == 16
+
+
+def test_one_benchmark_obeys_the_budget_in_engine_toml(provider):
+    write_jsonl("pairs.jsonl", pairs(10))
+    Path("engine.toml").write_text("max_cost = 0.075")
+    assert engine(*judge_command(provider, *PRICE_FLAGS)).returncode == 3
+    assert len(provider.bodies) == 3
+    assert engine(*judge_command(provider, *PRICE_FLAGS, "--max-cost", 1)).returncode == 0

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from aiohttp import web
 
-from tests.support.provider import Provider, completion, failure, longer_wins, message
+from tests.support.provider import CUT, Provider, completion, failure, longer_wins, message
 
 
 class BatchProvider(Provider):
@@ -17,7 +17,8 @@ class BatchProvider(Provider):
         self.batches, self.files, self.keys = [], {}, set()
         self.fate = lambda body: "succeeded"
         self.is_holding = False
-        self.answers_to_lose = 0
+        self.answers_to_lose = self.downloads_to_cut = 0
+        self.refuses_polls = False
         self.app.add_routes(
             [
                 web.post("/v1/files", self._upload),
@@ -45,10 +46,14 @@ class BatchProvider(Provider):
         return web.json_response({"id": name, "object": "file"})
 
     async def _download(self, request):
+        if self.downloads_to_cut:
+            self.downloads_to_cut -= 1
+            return self._render(request, CUT)
         return web.Response(body=self.files[request.match_info["id"]])
 
     async def _create(self, request):
         asked, name = await request.json(), f"batch{len(self.batches)}"
+        self.headers.append(dict(request.headers))
         self.keys.add(request.headers.get("authorization"))
         if "requests" in asked:
             lines = asked["requests"]
@@ -113,6 +118,8 @@ class BatchProvider(Provider):
         return web.json_response({"data": described, "has_more": False})
 
     async def _get(self, request):
+        if self.refuses_polls:
+            return failure(401)
         [batch] = [batch for batch in self.batches if batch["id"] == request.match_info["id"]]
         return web.json_response(self._describe(request, batch))
 
