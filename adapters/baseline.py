@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext
 
 from engine.errors import unknown
-from engine.models import Message, ModelSpec, RewardModel
+from engine.models import Conversations, Message, ModelSpec, RewardModel
 
 
 class Length:
@@ -13,7 +13,7 @@ class Length:
     async def score(self, messages: Sequence[Message]) -> float:
         return len(messages[-1].content)
 
-    async def score_together(self, conversations: Sequence[Sequence[Message]]) -> list[float]:
+    async def score_together(self, conversations: Conversations) -> list[float]:
         return [await self.score(messages) for messages in conversations]
 
 

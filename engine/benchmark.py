@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
 from msgspec import Struct
 
@@ -16,6 +16,8 @@ from engine.records import Item, Outcome, Result, Scores, Summary
 
 if TYPE_CHECKING:
     from engine.ports import Ports
+
+T = TypeVar("T")
 
 
 class Needs(Struct, frozen=True, kw_only=True):
@@ -51,14 +53,6 @@ class Benchmark(Struct, kw_only=True, frozen=True, dict=True):
     limit: Annotated[Count | None, Option("Evaluate only the first N.", "operation")] = None
     seed: Annotated[int, Option("Decides every draw, such as where an answer is placed.")] = 0
 
-    engine_flags: ClassVar[Mapping[str, str]] = {}
-    """The original tool's spellings of the engine's own limits."""
-
-    @classmethod
-    def options_in(cls, config: Path) -> dict[str, Any] | None:
-        """The options in a `--config` file, if it is of the original tool's own kind."""
-        return None
-
     def items(self, data: Data) -> AsyncIterator[Item[Any]]:
         """Yield the items, the same on every pass. Raise `InputError` for a bad row."""
         raise NotImplementedError
@@ -83,18 +77,29 @@ class Benchmark(Struct, kw_only=True, frozen=True, dict=True):
         """What may not change between tries. Add a digest of any prompt."""
         return options.recorded(self, "identity")
 
-    async def limited(
-        self, items: AsyncIterator[Item[Any]], limit: int
-    ) -> AsyncIterator[Item[Any]]:
-        """Apply `limit`: by default, the first so many items."""
-        async for item in items:
-            yield item
-            if not (limit := limit - 1):
-                return
+    # What follows is not public. It is how the built-in benchmarks stand in for their originals.
 
-    def default_folder(self) -> Path | None:
+    _engine_flags: ClassVar[Mapping[str, str]] = {}
+    """The original tool's spellings of the engine's own limits."""
+
+    @classmethod
+    def _options_in(cls, config: Path) -> dict[str, Any] | None:
+        """The options in a `--config` file, if it is of the original tool's own kind."""
+        return None
+
+    def _limited(self, items: AsyncIterator[Item[Any]], limit: int) -> AsyncIterator[Item[Any]]:
+        return first(items, limit)
+
+    def _default_folder(self) -> Path | None:
         """Where the command line keeps the run without `--out`, if not under `runs/`."""
         return None
 
-    def finish(self, run: Finished) -> None:
+    def _finish(self, run: Finished) -> None:
         """Write or publish whatever goes beside the engine's own files, in a worker thread."""
+
+
+async def first(items: AsyncIterator[T], count: int) -> AsyncIterator[T]:
+    async for item in items:
+        yield item
+        if not (count := count - 1):
+            return

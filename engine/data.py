@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from engine import plugins
 from engine.errors import InputError
+from engine.files import not_utf8
 
 T = TypeVar("T")
 
@@ -205,17 +206,3 @@ def _plain(value: Any) -> Any:
 def fields_present(fields: Mapping[str, object]) -> str:
     """The end of a message about a field, which shows up a misspelt name or a misplaced header."""
     return f"; the row has: {', '.join(repr(name)[:40] for name in islice(fields, 12))}"
-
-
-def not_utf8(origin: object) -> InputError:
-    return InputError(f"{origin}: not UTF-8 text; save the file with the encoding UTF-8")
-
-
-def read_text(path: str | PathLike[str]) -> str:
-    """A small text file of the user's: a template, a list of ids, a configuration."""
-    try:
-        return Path(path).expanduser().read_text(encoding="utf-8-sig")
-    except UnicodeError:
-        raise not_utf8(path) from None
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from error

@@ -10,6 +10,7 @@ from engine.benchmark import Benchmark
 from engine.errors import InputError, ItemError, RunStopped, describe
 from engine.ports import Outlets, Ports
 from engine.records import Artefacts, Item, Outcome, Result, Selected
+from engine.text import encodable
 
 log = logging.getLogger("engine")
 
@@ -28,7 +29,7 @@ class Evaluator:
             raise
         except Exception as error:
             log.debug("%s failed", item.id, exc_info=not isinstance(error, ItemError))
-            message = describe(error).encode(errors="replace").decode()
+            message = encodable(describe(error))
             outcome = Outcome(status="error", error=message)
         result = Result(
             head.id,

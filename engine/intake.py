@@ -31,7 +31,7 @@ def can_be_read_twice(benchmark: Benchmark) -> bool:
 def read_items(benchmark: Benchmark, data: Data) -> AsyncGenerator[Item[Any], None]:
     items = benchmark.items(data)
     if benchmark.limit:
-        items = benchmark.limited(items, benchmark.limit)
+        items = benchmark._limited(items, benchmark.limit)
     return cast("AsyncGenerator[Item[Any], None]", items)
 
 

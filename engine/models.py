@@ -30,6 +30,9 @@ class Message(Struct, frozen=True, gc=False):
     content: str
 
 
+Conversations = Sequence[Sequence[Message]]
+
+
 class ChatRequest(Struct, frozen=True, omit_defaults=True):
     """A parameter left at `None` is not sent."""
 
@@ -74,10 +77,15 @@ class RewardModel(Protocol):
 
     A model that must see an item's candidates together may also have
     `async def score_together(self, conversations) -> Sequence[float]`, which is then used instead.
-    That may return an `Assessment`.
     """
 
     async def score(self, messages: Sequence[Message]) -> float: ...
+
+
+class JointRewardModel(Protocol):
+    async def score_together(
+        self, conversations: Conversations
+    ) -> Sequence[float] | Assessment: ...
 
 
 class Provider(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

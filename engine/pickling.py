@@ -1,5 +1,6 @@
 """Pickles that a worker can read, though it cannot import the caller's script or notebook."""
 
+import inspect
 import io
 import pickle
 from collections.abc import Iterable
@@ -67,7 +68,7 @@ def _has_no_home(kind: type) -> bool:
 
 
 def _fields(kind: Any) -> list[tuple[Any, ...]]:
-    own = vars(kind).get("__annotations__", {})
+    own = inspect.get_annotations(kind)
     return [
         (
             f.name,
@@ -84,7 +85,7 @@ def _definition(kind: Any) -> dict[str, Any]:
         name: value
         for name, value in vars(kind).items()
         if not isinstance(value, MemberDescriptorType | GetSetDescriptorType)
-        and not name.startswith(("__slots__", "__annotations__", "__msgspec"))
+        and not name.startswith(("__slots__", "__annotat", "__msgspec"))
     }
     return {
         **{name: getattr(kind.__struct_config__, name) for name in _SETTINGS},

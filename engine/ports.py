@@ -9,7 +9,14 @@ from msgspec.structs import replace
 
 from engine.calls.senders import Sender
 from engine.errors import ItemError
-from engine.models import Assessment, ChatRequest, Completion, Message, RewardModel
+from engine.models import (
+    Assessment,
+    ChatRequest,
+    Completion,
+    Conversations,
+    JointRewardModel,
+    RewardModel,
+)
 from engine.records import FREE, Selected, digest
 from engine.sandbox import Sandbox
 from engine.scheduling.cpu import CpuPool
@@ -33,7 +40,7 @@ class Outlets(Struct, kw_only=True):
     reusable: Index[Call] | None = None
     chat: Sequence[OpenChat] = ()
     reward_name: str = ""
-    reward: RewardModel | None = None
+    reward: RewardModel | JointRewardModel | None = None
     sandbox: Sandbox | None = None
     cpu: CpuPool | None = None
 
@@ -68,11 +75,11 @@ class Ports:
         self.usage = completion.usage if self.usage is FREE else self.usage + completion.usage
         return completion
 
-    async def score(self, conversations: Sequence[Sequence[Message]]) -> list[float]:
+    async def score(self, conversations: Conversations) -> list[float]:
         """The reward model's score for each of this item's candidates."""
         return (await self.assess(conversations)).scores
 
-    async def assess(self, conversations: Sequence[Sequence[Message]]) -> Assessment:
+    async def assess(self, conversations: Conversations) -> Assessment:
         """As `score`, with whatever else the model reports."""
         outlets, item, name = self._outlets, self._item, self._outlets.reward_name
         key = self._key(name, conversations)
@@ -105,7 +112,7 @@ class Ports:
         return None
 
 
-async def _assess(model: RewardModel, conversations: Sequence[Sequence[Message]]) -> Assessment:
+async def _assess(model: Any, conversations: Conversations) -> Assessment:
     if together := getattr(model, "score_together", None):
         found = await together(conversations)
     else:

@@ -53,7 +53,7 @@ def conclude(benchmark: Benchmark, manifest: Manifest, journal: PassingJournal) 
             replace_json(folder / "run.json", manifest)
             replace_json(folder / "summary.json", summary)
         try:
-            _finish(
+            _let_finish(
                 benchmark, Finished(folder, summary, results, partial(items_in_thread, benchmark))
             )
         except RunStopped as stopped:
@@ -62,9 +62,9 @@ def conclude(benchmark: Benchmark, manifest: Manifest, journal: PassingJournal) 
     return summary
 
 
-def _finish(benchmark: Benchmark, run: Finished) -> None:
+def _let_finish(benchmark: Benchmark, run: Finished) -> None:
     try:
-        benchmark.finish(run)
+        benchmark._finish(run)
     except OSError as error:
         raise cannot_write(error.filename or run.folder, error) from error
 

@@ -1,7 +1,6 @@
 """`engine.toml`: runs, their matrices, providers and limits."""
 
 import re
-import tomllib
 from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path
@@ -13,8 +12,8 @@ from msgspec import Struct
 from engine import options, plugins
 from engine.benchmark import Benchmark
 from engine.core import Engine
-from engine.data import read_text
 from engine.errors import InputError
+from engine.files import read_toml
 from engine.models import Provider
 from engine.options import Count, Option, Positive
 from engine.records import digest
@@ -75,15 +74,7 @@ def read_config(path: Path) -> dict[str, Any]:
     if suffix in plugins.names("configs"):
         tables: dict[str, Any] = plugins.load("configs", suffix)(path)
         return tables
-    try:
-        return tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        hint = (
-            "; write a path with \\ in 'single quotes'"
-            if re.search("scape|hex", str(error))
-            else ""
-        )
-        raise InputError(f"{path}: not valid TOML: {error}{hint}") from None
+    return read_toml(path)
 
 
 def plan_sweep(tables: Mapping[str, Any], overrides: Mapping[str, Any], root: Path) -> Sweep:
@@ -133,7 +124,7 @@ def plan_run(name: str, benchmark: Benchmark, out: Path | None, root: Path) -> P
         if getattr(benchmark, key) != declared[key].default
     }
     return Planned(
-        title, benchmark, out or benchmark.default_folder() or root / _slug(title, chosen)
+        title, benchmark, out or benchmark._default_folder() or root / _slug(title, chosen)
     )
 
 

@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from adapters.hf.batching import Batcher
 from adapters.hf.recipes import Batch, Recipe
 from adapters.hf.weights import Weights, inference, padded, position_limit, serving
-from adapters.local.rewards import Conversations, LocalReward, chosen_output
+from adapters.local.rewards import LocalReward, chosen_output
 from adapters.local.settings import Settings, Side
 from adapters.local.tokens import Encoded, Encoder, Writer
 from engine.errors import InputError, ItemError
-from engine.models import Message
+from engine.models import Conversations, Message
 from engine.scheduling.gpus import Gpus
 
 _SCORE_KEYS = ("score", "scores", "logits")

@@ -9,11 +9,11 @@ import torch
 from adapters.hf.batching import Batcher
 from adapters.hf.recipes import Recipe
 from adapters.hf.weights import Weights, inference, padded, position_limit, serving
-from adapters.local.rewards import Conversations, LocalReward
+from adapters.local.rewards import LocalReward
 from adapters.local.settings import Settings
 from adapters.local.tokens import Encoded, Writer, load_tokenizer
 from engine.errors import InputError
-from engine.models import Message
+from engine.models import Conversations, Message
 from engine.scheduling.gpus import Gpus
 
 _MAX_LENGTH = 2048

@@ -5,9 +5,7 @@ from typing import Any
 
 from adapters.local.tokens import Encoded, Writer
 from engine.errors import InputError
-from engine.models import Assessment, Message
-
-Conversations = Sequence[Sequence[Message]]
+from engine.models import Assessment, Conversations, Message
 
 
 class LocalReward:

@@ -1,7 +1,6 @@
 """What a worker does for the driver: evaluate items, and make the calls that the driver allows."""
 
 import os
-from collections.abc import Sequence
 from contextlib import ExitStack, aclosing, suppress
 from time import monotonic
 from typing import Any
@@ -21,7 +20,7 @@ from engine.calls.http import HttpChat
 from engine.calls.senders import Record
 from engine.control import Control
 from engine.evaluator import Evaluator
-from engine.models import Assessment, ChatRequest, Completion, Message
+from engine.models import Assessment, ChatRequest, Completion, Conversations
 from engine.pickling import unpack
 from engine.ports import OpenChat, Ports
 from engine.records import Artefacts, Item, Result, Selected
@@ -32,8 +31,6 @@ from engine.scheduling.slots import Slots
 from engine.shared import Shared
 from engine.storage.journal import Journal
 from engine.wiring import Wiring
-
-Conversations = Sequence[Sequence[Message]]
 
 _DOCKER_SECONDS = 10.0
 _NO_ITEM = Selected("", 1, "", None, None)
@@ -144,9 +141,6 @@ class _ViaDriver(Struct, frozen=True):
 
     async def score_together(self, conversations: Conversations) -> Any:
         return await self.driver.call("score", self.ticket, conversations)
-
-    async def score(self, messages: Sequence[Message]) -> float:
-        raise NotImplementedError("`score_together` is used instead")
 
 
 class _Relayed(Allowance):

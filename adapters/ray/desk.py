@@ -5,7 +5,6 @@ exactly those of a local run. Only the models differ: they pass an attempt back 
 """
 
 import logging
-from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from itertools import count
@@ -21,7 +20,7 @@ from engine.calls.members import Member
 from engine.calls.senders import Local, Sender
 from engine.cluster import Job
 from engine.errors import ItemError
-from engine.models import Assessment, ChatRequest, Completion, Message
+from engine.models import Assessment, ChatRequest, Completion, Conversations
 from engine.options import label
 from engine.ports import OpenChat, Outlets, Ports
 from engine.records import Selected
@@ -30,7 +29,6 @@ from engine.storage.journal import Call, Journal
 
 log = logging.getLogger("engine")
 
-Conversations = Sequence[Sequence[Message]]
 
 _asker: ContextVar[Peer] = ContextVar("the worker whose call this task is answering")
 
@@ -182,6 +180,3 @@ class _OnWorker(Struct, frozen=True):
 
     async def score_together(self, conversations: Conversations) -> Any:
         return await _asker.get().call("score", conversations)
-
-    async def score(self, messages: Sequence[Message]) -> float:
-        raise NotImplementedError("`score_together` is used instead")

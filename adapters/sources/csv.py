@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from itertools import chain
 
 from adapters.sources.text import lines, open_text
-from engine.data import MAX_LINE, Location, RawRow, not_utf8
+from engine.data import MAX_LINE, Location, RawRow
 from engine.errors import InputError
+from engine.files import not_utf8
 
 
 def read(location: Location) -> Iterator[RawRow]:

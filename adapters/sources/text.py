@@ -8,8 +8,9 @@ from functools import partial
 
 from xopen import xopen
 
-from engine.data import MAX_LINE, not_utf8
+from engine.data import MAX_LINE
 from engine.errors import InputError
+from engine.files import not_utf8
 
 
 def open_text(path: str, newline: str | None = None) -> io.TextIOWrapper:

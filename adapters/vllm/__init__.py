@@ -9,8 +9,6 @@ from engine.errors import InputError
 from engine.models import ChatModel, ModelSpec, RewardModel
 from engine.plugins import require_extra
 
-__all__ = ["open_chat", "open_reward"]
-
 # vLLM and its child processes take these from the environment alone. The user's own values stand.
 _ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",

@@ -9,12 +9,12 @@ from vllm import PoolingParams, SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
 
 from adapters.local.prompts import stop_tokens, write_prompt
-from adapters.local.rewards import Conversations, LocalReward, chosen_output
+from adapters.local.rewards import LocalReward, chosen_output
 from adapters.local.settings import Settings
 from adapters.local.tokens import Encoded, Encoder, Writer
 from adapters.vllm.process import Process, running
 from engine.errors import InputError
-from engine.models import ChatRequest, Completion
+from engine.models import ChatRequest, Completion, Conversations
 from engine.scheduling.gpus import Gpus
 from engine.tasks import gather
 

@@ -14,6 +14,7 @@ from checkers.featurebench.testbed import Testbed, lifetime
 from engine.errors import ItemError
 from engine.records import Artefacts, Item, Outcome
 from engine.sandbox import ContainerSpec, Sandbox
+from engine.text import encodable
 
 _MOST_MACHINERY_LISTED = 50
 
@@ -108,7 +109,7 @@ class Attempt:
             reference_score=float(report.resolved),
             detail={
                 **asdict(verdict),
-                "machinery": [path.encode(errors="replace").decode() for path in machinery],
+                "machinery": list(map(encodable, machinery)),
                 **_for_top_report(report),
             },
             artefacts=self._artefacts(report),

@@ -61,14 +61,14 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
         list[str] | None, Option("Grade these again: ids, or .txt files of ids.", "operation")
     ] = None
 
-    engine_flags: ClassVar[Mapping[str, str]] = {"--n-concurrent": "n_containers"}
+    _engine_flags: ClassVar[Mapping[str, str]] = {"--n-concurrent": "n_containers"}
 
     def needs(self) -> Needs:
         if self.memory and (size_in_bytes(self.memory) or 0) < _LEAST_MEMORY:
             raise InputError(f"`memory` must be a size such as 512m or 16g, not {self.memory!r}")
         return Needs(sandbox="docker")
 
-    def default_folder(self) -> Path | None:
+    def _default_folder(self) -> Path | None:
         return _GOLD_FOLDER if self._is_gold else self._predictions_folder
 
     async def items(self, data: Data) -> AsyncIterator[Item[Submission]]:
@@ -99,9 +99,9 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
     def summarize(self, results: Iterable[Result]) -> Scores:
         return metrics.score(results)
 
-    def finish(self, run: Finished) -> None:
+    def _finish(self, run: Finished) -> None:
         if run.folder:
-            report = reports.top_report(run.results, self.default_folder() or run.folder)
+            report = reports.top_report(run.results, self._default_folder() or run.folder)
             replace_file(run.folder / "report.json", [reports.as_json(report)])
 
     @property

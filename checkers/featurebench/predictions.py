@@ -1,15 +1,14 @@
 """An agent's predictions, and what the files around them say about the data set."""
 
 import re
-import tomllib
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
-from engine.data import read_text
 from engine.errors import InputError
+from engine.files import read_text, read_toml
 
 _LATEST_REVISION = "v1.1"
 _REVISION_BEFORE_IT_WAS_RECORDED = "v1.0"
@@ -99,6 +98,6 @@ def _read_config(given: Path | None) -> _Config:
     if not (given or path.exists()):
         return _Config()
     try:
-        return msgspec.convert(tomllib.loads(read_text(path)), _Config)
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as error:
+        return msgspec.convert(read_toml(path), _Config)
+    except msgspec.ValidationError as error:
         raise InputError(f"{path}: {error}") from None

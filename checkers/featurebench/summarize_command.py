@@ -13,6 +13,7 @@ from pathlib import Path
 
 from engine.cli.terminal import plain
 from engine.errors import InputError
+from engine.text import as_cell
 
 
 def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
@@ -64,10 +65,4 @@ def _mode(word: str) -> str | int:
 
 def _write(path: Path, rows: Iterable[Sequence[object]]) -> None:
     with path.open("w", newline="", encoding="utf-8", errors="replace") as file:
-        csv.writer(file).writerows(map(_as_text, row) for row in rows)
-
-
-def _as_text(cell: object) -> object:
-    """Keep a spreadsheet from taking a name for a formula."""
-    is_formula = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{cell}" if is_formula else cell
+        csv.writer(file).writerows(map(as_cell, row) for row in rows)

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from checkers.featurebench.reports import Report
 from checkers.featurebench.tokens import tokens_used
-from engine.data import read_text
 from engine.errors import InputError
+from engine.files import read_text
 
 _ATTEMPT = re.compile(r"attempt-([0-9]+)")
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from checkers.featurebench.junit import Cases, Status, function_of
 from checkers.featurebench.testbed import FileRun
+from engine.text import encodable
 
 Name = Literal[
     "resolved", "tests failed", "empty patch", "patch rejected", "timed out", "tampered", "untested"
@@ -95,7 +96,7 @@ def having(cases: Cases | None, statuses: Collection[Status]) -> list[str]:
 
 
 def some(names: Iterable[str]) -> str:
-    listed = [name.rpartition("::")[2].encode(errors="replace").decode()[:200] for name in names]
+    listed = [encodable(name.rpartition("::")[2])[:200] for name in names]
     more = f" and {len(listed) - _MOST_NAMED} more" if len(listed) > _MOST_NAMED else ""
     return ", ".join(listed[:_MOST_NAMED]) + more
 

@@ -1,7 +1,6 @@
 """IFEval as a benchmark of the engine."""
 
 import logging
-import os
 import pkgutil
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from contextlib import aclosing
@@ -29,6 +28,7 @@ from engine.benchmark import Finished, Needs
 from engine.chat_benchmark import ChatBenchmark
 from engine.data import Data, Dataset
 from engine.errors import InputError, describe
+from engine.files import check_writable
 from engine.models import Completion, Message
 from engine.options import Count, Option
 from engine.ports import Ports
@@ -80,13 +80,13 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
     legacy: Annotated[bool, Option("Ignored, as in the original.", "operation")] = False
 
     @classmethod
-    def options_in(cls, config: Path) -> dict[str, Any] | None:
+    def _options_in(cls, config: Path) -> dict[str, Any] | None:
         return None if config.suffix.lower() == ".toml" else read_options(config)
 
     def needs(self) -> Needs:
         self._check_source()
         if self.output_dir:
-            _check_writable(self.output_dir)
+            check_writable(self.output_dir)
         if self.members:
             _try_out(self._registry)
         self._own_code  # noqa: B018 - reads files, so not on the event loop
@@ -117,7 +117,7 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
         )
         return join.items(checked, data)
 
-    def limited(self, items: AsyncIterator[Item[Task]], limit: int) -> AsyncIterator[Item[Task]]:
+    def _limited(self, items: AsyncIterator[Item[Task]], limit: int) -> AsyncIterator[Item[Task]]:
         """The limit counts prompts, not samples, so `items` has applied it."""
         return items
 
@@ -139,7 +139,7 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
         pass_at_k = pass_at_k_credits(self.pass_k, hard=self.pass_k_hard or self.samples > 1)
         return summarize(results, pass_at_k, None if self.registry else self.language)
 
-    def finish(self, run: Finished) -> None:
+    def _finish(self, run: Finished) -> None:
         if (folder := self.output_dir or run.folder) is None:
             return
         folder.mkdir(parents=True, exist_ok=True)
@@ -192,12 +192,6 @@ def _try_out(registry: InstructionRegistry) -> None:
             method("Да. Yes.")
     except Exception as error:
         raise InputError(f"{type(language).__name__} does not work: {describe(error)}") from error
-
-
-def _check_writable(folder: Path) -> None:
-    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
-    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-        raise InputError(f"`output_dir`: {nearest} is not a folder that can be written to")
 
 
 def _explain(item: Item[Task], verdict: Verdict) -> None:

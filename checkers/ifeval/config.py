@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import msgspec
 
-from engine.data import read_text
 from engine.errors import InputError
+from engine.files import read_text
 
 log = logging.getLogger("engine")
 

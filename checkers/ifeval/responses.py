@@ -1,6 +1,5 @@
 """Saved responses, found by key or by prompt, in memory that does not grow with the file."""
 
-import sqlite3
 import threading
 from collections.abc import AsyncIterator
 from typing import Any
@@ -12,7 +11,7 @@ from msgspec import UNSET, Struct, UnsetType
 from checkers.ifeval.examples import Key
 from engine.data import Row
 from engine.records import digest
-from engine.storage.log import cannot_write
+from engine.storage.index import filling, scratch_database
 
 _TEXT_PER_HOP = 2**20
 
@@ -56,12 +55,7 @@ class ResponseIndex:
         self._prefer_list = prefer_list
         self._decode = msgspec.msgpack.Decoder(Saved).decode
         self._writing = threading.Lock()
-        # The empty name makes a private database that spills to a temporary file.
-        self._db = sqlite3.connect("", check_same_thread=False)
-        self._db.executescript(
-            "PRAGMA journal_mode = OFF; PRAGMA cache_size = -8000;"
-            "CREATE TABLE response (key TEXT, prompt TEXT, saved BLOB)"
-        )
+        self._db = scratch_database("CREATE TABLE response (key TEXT, prompt TEXT, saved BLOB)")
 
     async def fill(self, rows: AsyncIterator[Row[ResponseRow]]) -> None:
         batch, size = [], 0
@@ -96,11 +90,8 @@ class ResponseIndex:
             raise row.error("holds half of a character (a lone surrogate)") from None
 
     def _add(self, entries: list[tuple[str | None, str | None, bytes]], *indexed: str) -> None:
-        try:
-            with self._writing:
-                self._db.executemany("INSERT INTO response VALUES (?, ?, ?)", entries)
-                for column in indexed:
-                    self._db.execute(f"CREATE INDEX by_{column} ON response ({column})")
-        except sqlite3.OperationalError as error:
-            raise cannot_write("a temporary index", OSError(str(error))) from error
+        with self._writing, filling():
+            self._db.executemany("INSERT INTO response VALUES (?, ?, ?)", entries)
+            for column in indexed:
+                self._db.execute(f"CREATE INDEX by_{column} ON response ({column})")
         self.rows += len(entries)

@@ -10,8 +10,8 @@ from referencing import Registry
 
 from checkers.judge.verdicts import Choices, Kind, Scale, spelt
 from checkers.panel import plurality
-from engine.data import read_text
 from engine.errors import InputError, unknown
+from engine.files import read_text
 
 _MOST_STARTS_TRIED = 200
 _DEEPEST_REFERENCE = 16

@@ -6,8 +6,8 @@ from typing import Any
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from engine.data import read_text
 from engine.errors import InputError, describe
+from engine.files import read_text
 
 
 def _not_null(value: object) -> object:

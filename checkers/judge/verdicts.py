@@ -7,6 +7,7 @@ from statistics import fmean
 from typing import Any, Protocol
 
 from checkers.panel import plurality
+from checkers.ratings import closing_rating, on_scale
 from engine.errors import InputError
 
 _DECORATION = " \t*_`\"'“”‘’«».!:()[]<>#\u200b\u200c\u200d\u2060\ufeff"
@@ -14,9 +15,10 @@ _MARKER = re.compile(
     r"\[\[([^\[\]\n]{1,200})\]\]|\b(verdict|rating|score)[*_ ]{0,4}[:=][*_\s]{0,8}([^\n]{1,200})",
     re.IGNORECASE,
 )
-_NUMBER = r"(-?\d{1,9}(?:\.\d{1,9})?)(?: ?(?:/|out of) ?(\d{1,9}))?"
-_OPENING_NUMBER = re.compile(_NUMBER + r"(?![\d/]|[.,]\d| ?(?:-|–|to|or) ?\d)")
-_CLOSING_NUMBER = re.compile(r"(?:^|(?<=[^\w.,/–-]))(?<!\d to )(?<!\d or )" + _NUMBER + "$")
+_OPENING_NUMBER = re.compile(
+    r"(-?\d{1,9}(?:\.\d{1,9}|,\d{1,2})?)(?: ?(?:/|out of) ?(\d{1,9}))?"
+    r"(?![\d/]|[.,]\d| ?(?:-|–|to|or) ?\d)"
+)
 
 
 class Kind(Protocol):
@@ -111,13 +113,10 @@ class Scale:
         )
 
     def read(self, answer: str, *, is_whole: bool = True) -> float | None:
-        found = None
-        if (marked := _final_marker(answer, "rating", is_whole)) is not None:
-            found = _OPENING_NUMBER.match(marked)
-        elif is_whole:
-            found = _CLOSING_NUMBER.search(answer[-200:].rstrip(_DECORATION + "\r\n"))
-        is_on_our_scale = found and (found[2] is None or float(found[2]) == self.high)
-        return self.value_of(found[1]) if found and is_on_our_scale else None
+        if (marked := _final_marker(answer, "rating", is_whole)) is None:
+            return closing_rating(answer, self.low, self.high) if is_whole else None
+        found = _OPENING_NUMBER.match(marked)
+        return on_scale(found[1], found[2], self.low, self.high) if found else None
 
     def value_of(self, written: object) -> float | None:
         try:

@@ -8,8 +8,8 @@ import yaml
 from msgspec import Struct
 
 from engine import options, plugins
-from engine.data import read_text
 from engine.errors import InputError, unknown
+from engine.files import read_text
 
 _RENAMED = {"attention_implementation": "attn_implementation"}
 _NOT_FOR_JUDGES = (

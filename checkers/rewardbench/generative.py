@@ -10,6 +10,7 @@ from checkers.rewardbench.pairs import Contest
 from checkers.rewardbench.publishing import DEBUG_ROWS
 from checkers.rewardbench.sections import Credits
 from checkers.rewardbench.ties import TIES
+from engine.benchmark import first
 from engine.data import Data
 from engine.options import Option
 from engine.records import Item, Result, Scores
@@ -30,7 +31,7 @@ class RewardBenchGen(Judged, kw_only=True, frozen=True):
     def items(self, data: Data) -> AsyncIterator[Item[Contest]]:
         read = pairs.read_pairs(data, self.dataset, split=self.split, pref_sets=self.pref_sets)
         items = self._askable(read, data)
-        return pairs.first(items, DEBUG_ROWS) if self.debug else items
+        return first(items, DEBUG_ROWS) if self.debug else items
 
     @property
     def _default_set(self) -> str:
@@ -77,7 +78,7 @@ class RewardBench2Gen(Judged, kw_only=True, frozen=True):
         items = self._askable(v2.read_rows(data, self.dataset, split=self.split), data)
         return v2.first(items, DEBUG_ROWS, more_ties=DEBUG_ROWS) if self.debug else items
 
-    def limited(self, items: AsyncIterator[Item[Any]], limit: int) -> AsyncIterator[Item[Any]]:
+    def _limited(self, items: AsyncIterator[Item[Any]], limit: int) -> AsyncIterator[Item[Any]]:
         return v2.first(items, limit)
 
     @property

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec.structs import replace
 
-from checkers.audit import Audit
 from checkers.panel import Panel
 from checkers.rewardbench import publishing
+from checkers.rewardbench.judge_summary import Observer, comparability
 from checkers.rewardbench.judges import Judge, modifier_of, seat
 from checkers.rewardbench.leaderboard import Entry, joined
 from checkers.rewardbench.pairs import PRIOR_SETS, C, Contest
@@ -64,7 +64,7 @@ class Judged(Panel, kw_only=True, frozen=True):
     upload_model_metadata_to_hf: publishing.UploadMetadata = False
     wandb_run: publishing.WandbRun = None
 
-    engine_flags: ClassVar[Mapping[str, str]] = {"--num_threads": "n_concurrent"}
+    _engine_flags: ClassVar[Mapping[str, str]] = {"--num_threads": "n_concurrent"}
     _version: ClassVar[int]
     _chance: ClassVar[float]
     _full_size: ClassVar[int]
@@ -91,7 +91,7 @@ class Judged(Panel, kw_only=True, frozen=True):
         return await rank(self._seats, self._wording, item.data, orders, ports)
 
     def summarize(self, results: Iterable[Result]) -> Scores:
-        observer = _Observer()
+        observer = Observer()
         scores = self._score(observer.watch(results))
         obstacles = list(self._obstacles(scores, observer))
         detail = {
@@ -105,11 +105,11 @@ class Judged(Panel, kw_only=True, frozen=True):
         return replace(
             scores,
             audit=observer.audit.estimates(),
-            notes=[*scores.notes, *self._notes(observer), _comparability(obstacles)],
+            notes=[*scores.notes, *observer.notes(len(self.seats)), comparability(obstacles)],
             detail=scores.detail | detail,
         )
 
-    def finish(self, run: Finished) -> None:
+    def _finish(self, run: Finished) -> None:
         judges, dataset = self._judges, options.recorded(self)["dataset"] or self._default_set
         name, kind = judges[0].listed_as, "Generative RM"
         if len(judges) > 1:
@@ -202,7 +202,7 @@ class Judged(Panel, kw_only=True, frozen=True):
         """The reference credits a failed call as it does a reply with no verdict."""
         return self._chance if result.status == "error" else result.reference_score
 
-    def _obstacles(self, scores: Scores, observer: "_Observer") -> Iterator[str]:
+    def _obstacles(self, scores: Scores, observer: Observer) -> Iterator[str]:
         """Why the reference figure may not be set beside the leaderboard's."""
         if self.prompts is None:
             yield "the prompt is our own"
@@ -217,35 +217,3 @@ class Judged(Panel, kw_only=True, frozen=True):
                 yield f"`{name}` is set"
         if "overall" not in scores.metrics or observer.answered != self._full_size:
             yield f"the rows answered are not RewardBench's {self._full_size:,}"
-
-    def _notes(self, observer: "_Observer") -> Iterator[str]:
-        if observer.ratings and len(self.seats) > 1:
-            yield "An answer's rating is the mean of the panel's readable ratings."
-        if observer.unreadable_ratings:
-            yield f"Unreadable ratings: {observer.unreadable_ratings:,} of {observer.ratings:,}."
-
-
-class _Observer:
-    """Looks at results on their way to being scored."""
-
-    def __init__(self) -> None:
-        self.audit = Audit()
-        self.answered = self.ratings = self.unreadable_ratings = 0
-
-    def watch(self, results: Iterable[Result]) -> Iterator[Result]:
-        for result in results:
-            detail = result.detail
-            self.answered += bool(detail)
-            if "votes" in detail:
-                self.audit.add_ranking(detail)
-            elif detail:
-                values = [vote["rating"] for votes in detail["ratings"] for vote in votes]
-                self.ratings += len(values)
-                self.unreadable_ratings += values.count(None)
-            yield result
-
-
-def _comparability(obstacles: list[str]) -> str:
-    if obstacles:
-        return f"Not comparable with the leaderboard: {'; '.join(obstacles)}."
-    return "The reference figures are comparable with the leaderboard."

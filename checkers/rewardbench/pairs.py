@@ -76,13 +76,6 @@ async def read_pairs(
             yield item
 
 
-async def first(items: AsyncIterator[Item[C]], count: int) -> AsyncIterator[Item[C]]:
-    async for item in items:
-        yield item
-        if not (count := count - 1):
-            return
-
-
 def contest_item(contest: C, subset: str, name: str, origin: str) -> Item[C]:
     """Ids recur across subsets, and contests that share a prompt are not independent."""
     group = digest(contest.prompt, origin)[:16]

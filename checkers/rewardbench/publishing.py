@@ -16,6 +16,7 @@ from checkers.rewardbench.leaderboard import Entry, Rows, write_leaderboard, wri
 from engine import options, plugins
 from engine.benchmark import Benchmark, Finished
 from engine.errors import InputError, RunStopped
+from engine.files import check_writable
 from engine.options import Option
 from engine.records import Summary
 
@@ -79,8 +80,8 @@ def check(benchmark: Benchmark) -> None:
     if (chosen.hf_entity or chosen.hf_name) and not chosen.push_results_to_hub:
         log.info("Nothing goes to the Hub data set without --push_results_to_hub.")
     for folder in (chosen.output_dir, chosen.metrics_file and chosen.metrics_file.parent):
-        if folder and any(path.is_file() for path in (folder, *folder.parents)):
-            raise InputError(f"{folder} cannot be a folder, as a file is in the way")
+        if folder:
+            check_writable(folder)
     if chosen.do_not_save:
         return
     if chosen.results_repo or chosen.push_results_to_hub or chosen.upload_model_metadata_to_hf:
@@ -99,7 +100,7 @@ def model_of(wandb_run: str) -> tuple[str, str | None]:
 
 
 def deliver(benchmark: Benchmark, run: Finished, report: Report) -> None:
-    """Call this in `finish`. Files are always written; only a complete run is published."""
+    """Call this in `_finish`. Files are always written; only a complete run is published."""
     chosen = cast("_Choices", benchmark)
     wanted = (chosen.push_results_to_hub, chosen.upload_model_metadata_to_hf, chosen.wandb_run)
     may_upload = run.summary.complete and not chosen.do_not_save

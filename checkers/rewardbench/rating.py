@@ -3,11 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from checkers.panel import undecided
+from checkers.ratings import closing_rating
 from checkers.rewardbench.pairs import Contest
 from checkers.rewardbench.ranking import Seats
 from checkers.rewardbench.ties import TIES
 from checkers.rewardbench.v2 import BestOf, top_credit
-from checkers.rewardbench.verdicts import rating, reference_rating
+from checkers.rewardbench.verdicts import reference_rating
 from checkers.rewardbench.wording import Wording
 from engine.models import Completion
 from engine.ports import Ports
@@ -61,7 +62,7 @@ def _outcome(seats: Seats, item: Item[Contest], replies: Sequence[list[Completio
 
 def _read(reply: Completion) -> float | None:
     """A number at which a reply was cut off is not its closing one."""
-    return None if reply.finish == "length" else rating(reply.answer)
+    return None if reply.finish == "length" else closing_rating(reply.answer, 1, 10)
 
 
 def _mean(ratings: Iterable[float | None]) -> float | None:

@@ -14,7 +14,7 @@ from checkers.rewardbench.reward_options import PRESETS, RewardBenchmark
 from checkers.rewardbench.reward_rows import Candidates, is_pair, read_candidates
 from checkers.rewardbench.reward_summary import Rewards, Setups
 from checkers.rewardbench.sections import SECTIONS, Credits
-from engine.benchmark import Finished, Needs
+from engine.benchmark import Finished, Needs, first
 from engine.data import Data, Dataset
 from engine.errors import InputError
 from engine.options import Count, Option
@@ -50,13 +50,13 @@ class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
             raise InputError("the candidates of run_bon are not public: give your own `dataset`")
         preset = PRESETS[self.preset]
         preset = replace(preset, truncates=preset.truncates or self.force_truncation)
-        return self.needs_under(preset, allow_pairwise=self.preset != "run_bon")
+        return self._needs_under(preset, allow_pairwise=self.preset != "run_bon")
 
     def items(self, data: Data) -> AsyncIterator[Item[Candidates]]:
         items = read_candidates(
             data, self._source, prioritize_scoring=self.prioritize_scoring, best_of=self.best_of
         )
-        return pairs.first(items, publishing.DEBUG_ROWS) if self.debug else items
+        return first(items, publishing.DEBUG_ROWS) if self.debug else items
 
     async def evaluate(self, item: Item[Candidates], ports: Ports) -> Outcome:
         found = await ports.assess(item.data.conversations())
@@ -85,13 +85,13 @@ class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
         )
         return setups.added_to(figures)
 
-    def finish(self, run: Finished) -> None:
+    def _finish(self, run: Finished) -> None:
         if not run.summary.counts.scored:
             return  # a model that failed to load must not replace good files with zeros
         outline = self._outline(run.summary)
         report = publishing.Report(
-            model=self.model_id,
-            revision=self.subject[1],
+            model=self._model_id,
+            revision=self._subject[1],
             dataset=_name(self._source.dataset),
             rows=partial(reward_files.output_rows, run),
             for_wandb=outline,
@@ -117,15 +117,15 @@ class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
         return {
             "accuracy": summary.metrics["accuracy"].value,
             "num_prompts": summary.counts.planned,
-            "model": self.model_id,
+            "model": self._model_id,
             "ref_model": self.ref_model,
-            "tokenizer": self.tokenizer or self.model_id,
+            "tokenizer": self.tokenizer or self._model_id,
             "chat_template": self.chat_template,
             "extra_results": None if summary.metrics.keys().isdisjoint(SECTIONS) else subsets,
         }
 
     def _write_outputs(self, root: Path, run: Finished, outline: dict[str, Any]) -> None:
-        name = safe_path(self.model_id)
+        name = safe_path(self._model_id)
         reward_files.write_lines(root / f"{name}_outputs.jsonl", reward_files.output_rows(run))
         if not outline:
             reward_files.write_best_of(root, name, run)
@@ -140,7 +140,7 @@ class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
         labels = _labels(self, summary)
         is_dpo = labels["model_type"].startswith("DPO")
         return Entry(
-            name=self.model_id + ("_ref_free" if is_dpo and not self.ref_model else ""),
+            name=self._model_id + ("_ref_free" if is_dpo and not self.ref_model else ""),
             labels=labels,
             leaderboard_labels={"ref_model": self.ref_model} if is_dpo else {},
             pref_sets=self._source.splits_are_subsets,
@@ -155,13 +155,13 @@ class RewardBench2(RewardBenchmark, kw_only=True, frozen=True):
     """
 
     def needs(self) -> Needs:
-        return self.needs_under(PRESETS["run_v2"], allow_pairwise=False)
+        return self._needs_under(PRESETS["run_v2"], allow_pairwise=False)
 
     def items(self, data: Data) -> AsyncIterator[Item[v2.BestOf]]:
         items = v2.read_rows(data, self.dataset, split=self.split)
         return v2.first(items, publishing.DEBUG_ROWS) if self.debug else items
 
-    def limited(self, items: AsyncIterator[Item[Any]], limit: int) -> AsyncIterator[Item[Any]]:
+    def _limited(self, items: AsyncIterator[Item[Any]], limit: int) -> AsyncIterator[Item[Any]]:
         return v2.first(items, limit)
 
     async def evaluate(self, item: Item[v2.BestOf], ports: Ports) -> Outcome:
@@ -173,13 +173,13 @@ class RewardBench2(RewardBenchmark, kw_only=True, frozen=True):
         setups = Setups()
         return setups.added_to(v2.summarize(setups.watch(results)))
 
-    def finish(self, run: Finished) -> None:
+    def _finish(self, run: Finished) -> None:
         if not run.summary.counts.scored:
             return
-        revision = self.subject[1]
-        name = f"{self.model_id}-{revision}" if revision else self.model_id
+        revision = self._subject[1]
+        name = f"{self._model_id}-{revision}" if revision else self._model_id
         report = publishing.Report(
-            model=self.model_id,
+            model=self._model_id,
             revision=revision,
             dataset=_name(v2.V2_SET if self.dataset is None else self.dataset),
             rows=partial(reward_files.v2_rows, run),
@@ -191,7 +191,7 @@ class RewardBench2(RewardBenchmark, kw_only=True, frozen=True):
 def _labels(benchmark: RewardBenchmark, summary: Summary) -> dict[str, Any]:
     setup = summary.detail.get("setup", {})
     return {
-        "model": benchmark.model_id,
+        "model": benchmark._model_id,
         "model_type": setup.get("model_type", "Custom Classifier"),
         "chat_template": setup.get("chat_template"),
     }

@@ -116,7 +116,7 @@ class RewardBenchmark(Benchmark, kw_only=True, frozen=True):
     wandb_run: publishing.WandbRun = None
 
     @cached_property
-    def subject(self) -> tuple[str | RewardModel, str | None]:
+    def _subject(self) -> tuple[str | RewardModel, str | None]:
         """The model and its revision. The first use may ask W&B."""
         if self.model is not None:
             return self.model, self.revision
@@ -126,17 +126,17 @@ class RewardBenchmark(Benchmark, kw_only=True, frozen=True):
         return model, self.revision or revision
 
     @property
-    def model_id(self) -> str:
+    def _model_id(self) -> str:
         """The model as the Hub and the leaderboard know it."""
-        name = label(self.subject[0])
+        name = label(self._subject[0])
         provider, _, rest = name.partition("/")
         return rest if provider in _LOCAL_PROVIDERS else name
 
     def identity(self) -> dict[str, Any]:
-        model, revision = self.subject
+        model, revision = self._subject
         return {**super().identity(), "model": label(model), "revision": revision}
 
-    def needs_under(self, preset: Preset, *, allow_pairwise: bool) -> Needs:
+    def _needs_under(self, preset: Preset, *, allow_pairwise: bool) -> Needs:
         if self.quantized and self.not_quantized:
             raise InputError("`quantized` and `not_quantized` do not go together")
         if self.force_chat_template and not self.chat_template:
@@ -145,7 +145,7 @@ class RewardBenchmark(Benchmark, kw_only=True, frozen=True):
         if (self.ref_model or ref_free_type) and (self.recipe or self.head_output is not None):
             raise InputError("`recipe` and `head_output` are for classifiers, not DPO models")
         publishing.check(self)
-        model, revision = self.subject
+        model, revision = self._subject
         settings = {
             **{name: getattr(self, name) for name in _PASSED_ON},
             **self._truncation(preset),

@@ -97,22 +97,6 @@ READERS: Mapping[str, Reader] = {
     "Atla": Reader(_markers(_ATLA), _first_result),
 }
 
-_CLOSING_NUMBER = (
-    r"(?i)(?<![A-Za-z\d\-\u2212\u2013])(\d+(?:[.,]\d+)?)"
-    r"(?:[\s*_\])]*(?:/|out of)[\s*_]*(\d+))?"
-    r"(?:</\w+>|[^\w%]|_)*\Z"
-)
-_CLOSING_CHARACTERS = 80
-
-
-def rating(answer: str) -> float | None:
-    """The closing number, if it is on the scale of 1 to 10."""
-    found = re.search(_CLOSING_NUMBER, answer.rstrip()[-_CLOSING_CHARACTERS:])
-    if not found or found[2] not in (None, "10"):
-        return None
-    value = float(found[1].replace(",", "."))
-    return value if 1 <= value <= 10 else None
-
 
 def reference_rating(reply: str) -> int | None:
     """The reference reads `6/10` as 10 and `3.5` as 5, and nothing in `4.`."""

@@ -8,6 +8,7 @@ from typing import TextIO
 
 from engine.analysis.items import detail_text, reply_of
 from engine.storage.saved import SavedRun
+from engine.text import as_cell
 
 COLUMNS = {
     "run": "string",
@@ -25,7 +26,6 @@ COLUMNS = {
     "reply": "string",
     "detail": "string",
 }
-_FORMULA_STARTS = tuple("=+-@＝＋－＠")
 _ROWS_PER_GROUP = 20_000
 
 Row = tuple[object, ...]
@@ -43,14 +43,7 @@ def rows_of(runs: Iterable[SavedRun]) -> Iterator[Row]:
 def write_csv(rows: Iterable[Row], file: TextIO) -> None:
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(COLUMNS)
-    writer.writerows(map(_inert, row) for row in rows)
-
-
-def _inert(cell: object) -> object:
-    """A leading apostrophe keeps a spreadsheet from running text as a formula."""
-    if isinstance(cell, str) and (cell[:1] in "\t\r" or cell.lstrip().startswith(_FORMULA_STARTS)):
-        return f"'{cell}" if cell else cell
-    return cell
+    writer.writerows(map(as_cell, row) for row in rows)
 
 
 def write_parquet(rows: Iterator[Row], path: Path) -> None:

@@ -10,6 +10,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from engine.calls.wire import Fault, FaultKind, Reply
+from engine.text import encodable
 
 _LONGEST_MESSAGE = 400
 _LONGEST_WAIT = 120.0
@@ -47,7 +48,7 @@ class Complaint:
         labels = [error.get(name) for name in ("type", "code", "param", "status", "details")]
         self._labels = " ".join(str(label) for label in labels if label)
         message = error.get("message") or reply.body[:4000].decode(errors="replace")
-        self._message = " ".join(str(message).encode(errors="replace").decode().split())
+        self._message = " ".join(encodable(str(message)).split())
         self.status = reply.status if reply.status >= 300 else self._hidden_status(error)
         # Only the start: the rest of a long message is usually our own prompt, quoted back.
         self.text = f"{self._message[:_LONGEST_MESSAGE]} {self._labels}"

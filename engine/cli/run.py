@@ -77,13 +77,13 @@ def _add_benchmark(parser: argparse.ArgumentParser, name: str, kind: type[Benchm
     flags.add_flags(parser.add_argument_group("what to evaluate"), shaping)
     operating = parser.add_argument_group("how to run it (these may change on a resume)")
     flags.add_flags(operating, [field for field in declared if field not in shaping])
-    flags.add_flags(operating, options.fields(Settings).values(), kind.engine_flags)
+    flags.add_flags(operating, options.fields(Settings).values(), kind._engine_flags)
 
 
 def _one_run(arguments: argparse.Namespace) -> Sweep:
     given = flags.given(arguments)
     limits = {name: given.pop(name) for name in options.fields(Settings) if name in given}
-    configured = arguments.benchmark.options_in(arguments.config) if arguments.config else None
+    configured = arguments.benchmark._options_in(arguments.config) if arguments.config else None
     benchmark = options.build(arguments.benchmark, {**(configured or {}), **given})
     named = arguments.config if configured is None else None
     config = named or _CONFIG

@@ -1,7 +1,8 @@
 """Finding a record in a log by its key, in memory that does not grow with the log."""
 
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -9,6 +10,22 @@ import msgspec
 from engine.storage.log import Log, cannot_write
 
 T = TypeVar("T")
+
+
+def scratch_database(table: str) -> sqlite3.Connection:
+    """A private one, which keeps 16 MB in memory and spills the rest to a temporary file."""
+    database = sqlite3.connect("", check_same_thread=False)
+    database.executescript(f"PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000; {table}")
+    return database
+
+
+@contextmanager
+def filling() -> Iterator[None]:
+    """For writes to a scratch database, which can find the disk full."""
+    try:
+        yield
+    except sqlite3.OperationalError as error:
+        raise cannot_write("a temporary index", OSError(str(error))) from error
 
 
 class Index(Generic[T]):
@@ -21,20 +38,15 @@ class Index(Generic[T]):
         self._log = log
         self._decode = msgspec.json.Decoder(kind).decode
         self._is_empty = not log.size
-        # The empty name makes a private database that spills to a temporary file.
-        self._db = sqlite3.connect("", check_same_thread=False)
-        self._db.executescript(
-            "PRAGMA journal_mode = OFF; PRAGMA cache_size = -16000;"
+        self._db = scratch_database(
             "CREATE TABLE line (key TEXT PRIMARY KEY, start INT, length INT) WITHOUT ROWID"
         )
         lines: Any = log.scan(head)
-        try:
+        with filling():
             self._db.executemany(
                 "REPLACE INTO line VALUES (?, ?, ?)",
                 ((key(record), start, length) for record, start, length in lines),
             )
-        except sqlite3.OperationalError as error:
-            raise cannot_write("a temporary index", OSError(str(error))) from error
 
     def __len__(self) -> int:
         count: int = self._db.execute("SELECT count(*) FROM line").fetchone()[0]

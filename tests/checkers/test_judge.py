@@ -74,7 +74,7 @@ def test_reading_a_choice(reply, verdict):
         ("Step 1 is fine. I give it 4.", 4),
         ("Rating: 4/5", None),
         ("Rating: 7-8", None),
-        ("Rating: 7,5", None),
+        ("Rating: 7,5", 7.5),
         ("Rating: 11", None),
         ("Rating: -3", None),
         ("On a scale of 1 to 10", None),

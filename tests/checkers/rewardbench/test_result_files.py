@@ -83,6 +83,6 @@ async def test_nothing_is_written_without_a_folder(tmp_path):
 async def test_a_folder_that_cannot_be_made_is_refused_before_any_call():
     Path("taken").touch()
     judge = Scripted("[[A]]")
-    with pytest.raises(InputError, match="a file is in the way"):
+    with pytest.raises(InputError, match="taken is not a folder"):
         await run(RewardBenchGen(model=judge, dataset=pairs(1), output_dir="taken/results"))
     assert not judge.requests

@@ -1,0 +1,1 @@
+from .judge_pair import run_judge_pair as run_judge_pair
