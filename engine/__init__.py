@@ -19,11 +19,12 @@ from engine.models import (
 )
 from engine.options import Option
 from engine.ports import Ports
-from engine.records import Estimate, Item, Outcome, Result, Scores, Summary, Usage
+from engine.records import Artefacts, Estimate, Item, Outcome, Result, Scores, Summary, Usage
 from engine.sandbox import ContainerSpec
 from engine.stats import Sample
 
 __all__ = [
+    "Artefacts",
     "Benchmark",
     "ChatBenchmark",
     "ChatModel",

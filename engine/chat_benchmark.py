@@ -17,7 +17,7 @@ class ChatBenchmark(Benchmark, kw_only=True, frozen=True):
 
     model: Annotated[
         str | ChatModel | Sequence[str | ChatModel],
-        Option("PROVIDER/MODEL. Several make one ensemble.", written=str | list[str]),
+        Option("PROVIDER/MODEL. Several judges make one ensemble.", written=str | list[str]),
     ] = ()
     base_url: Annotated[str | None, Option("Any compatible server's address.", "input")] = None
     max_tokens: Annotated[Count | None, Option("The cap on a reply, reasoning included.")] = None

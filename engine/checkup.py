@@ -39,7 +39,7 @@ async def check_everything(config: Path | None) -> list[Finding]:
         if config:
             tables = read_config(config)
             with chdir(config.parent):
-                sweep = plan_sweep(tables, {}, Path("runs"))
+                sweep = plan_sweep(tables, {})
                 providers = sweep.providers
                 findings += _check_runs(sweep)
                 sandboxes = {run.benchmark.needs().sandbox for run in sweep.runs}

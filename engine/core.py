@@ -40,6 +40,9 @@ class Engine:
         _at_least_one(
             n_concurrent=n_concurrent, n_containers=n_containers, holders_per_gpu=holders_per_gpu
         )
+        for name, provider in (providers or {}).items():
+            if not isinstance(provider, Provider):
+                raise InputError(f"`providers[{name!r}]` must be a Provider(base_url=…)")
         if ray_address is not None:
             if gpu_ids is not None:
                 raise InputError("on a cluster Ray chooses the GPUs, so leave out `gpu_ids`")

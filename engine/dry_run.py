@@ -94,14 +94,16 @@ async def forecast(benchmark: Benchmark, shared: Shared, out: Path) -> Forecast:
         evaluator = Evaluator(
             benchmark, Outlets(journal=journal, reusable=wiring.reusable, chat=chat)
         )
-        total, roll = Forecast(), intake.Roll()
-        async with aclosing(intake.read_items(benchmark, Data())) as items:
+        total, roll, data = Forecast(), intake.Roll(), Data()
+        async with aclosing(intake.read_items(benchmark, data)) as items:
             async for item in items:
+                head = intake.selected(item)
                 roll.add(item)
-                if not intake.standing(item, head := intake.selected(item), journal):
+                if not intake.standing(item, head, journal):
                     total.items += 1
                     if chat:
                         await evaluator.evaluate(item, head)
+        roll.refuse_if_empty(data)
         return sum((counter.total for counter in counters), total)
 
 

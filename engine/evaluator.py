@@ -4,9 +4,8 @@ import logging
 import time
 from typing import Any
 
-import msgspec
-
 from engine.benchmark import Benchmark
+from engine.contract import as_credit, as_detail, check_outcome
 from engine.errors import InputError, ItemError, RunStopped, describe
 from engine.ports import Outlets, Ports
 from engine.records import Artefacts, Item, Outcome, Result, Selected
@@ -24,7 +23,7 @@ class Evaluator:
         """A failure of the item becomes its result. Only one that concerns the run is raised."""
         ports = Ports(self._outlets, head)
         try:
-            outcome = await self._benchmark.evaluate(item, ports)
+            outcome = check_outcome(await self._benchmark.evaluate(item, ports))
         except (RunStopped, InputError):
             raise
         except Exception as error:
@@ -38,10 +37,10 @@ class Evaluator:
             head.subset,
             head.group,
             outcome.status,
-            outcome.score if outcome.status == "scored" else 0.0,
-            outcome.reference_score,
-            ports.usage,
-            msgspec.to_builtins(outcome.detail),
+            as_credit(outcome.score) if outcome.status == "scored" else 0.0,
+            as_credit(outcome.reference_score),
+            ports._usage,
+            as_detail(outcome.detail),
             outcome.error,
             round(time.time(), 3),
         )

@@ -10,6 +10,7 @@ from xxhash import xxh3_128_intdigest
 
 from engine import options
 from engine.benchmark import Benchmark
+from engine.contract import check_benchmark, check_item
 from engine.data import Data
 from engine.errors import InputError
 from engine.records import Item, Result, Selected, digest
@@ -29,6 +30,7 @@ def can_be_read_twice(benchmark: Benchmark) -> bool:
 
 
 def read_items(benchmark: Benchmark, data: Data) -> AsyncGenerator[Item[Any], None]:
+    check_benchmark(benchmark)
     items = benchmark.items(data)
     if benchmark.limit:
         items = benchmark._limited(items, benchmark.limit)
@@ -36,6 +38,7 @@ def read_items(benchmark: Benchmark, data: Data) -> AsyncGenerator[Item[Any], No
 
 
 def selected(item: Item[Any]) -> Selected:
+    check_item(item)
     task = item.data if item.task is None else item.task
     fingerprint = digest((item.id, task, item.subset, item.group), item.origin)
     if task is not item.data:
@@ -65,6 +68,11 @@ class Roll:
             raise InputError(f"{item.origin}: duplicate `id` {item.id!r}{attempt}")
         self._seen.add(number)
 
+    def refuse_if_empty(self, data: Data) -> None:
+        if not self._seen:
+            reasons = "".join(f"; skipped {count}: {why}" for why, count in data.skipped.items())
+            raise InputError(f"there is nothing to evaluate{reasons or ': the data has no rows'}")
+
 
 async def plan(benchmark: Benchmark, data: Data, selection: Log | None) -> int:
     """Read and check every item before anything is spent, and list them. Return their number."""
@@ -72,14 +80,12 @@ async def plan(benchmark: Benchmark, data: Data, selection: Log | None) -> int:
     lines: list[Selected] = []
     async with aclosing(read_items(benchmark, data)) as items:
         async for item in items:
-            roll.add(item)
             lines.append(selected(item))
+            roll.add(item)
             if len(lines) == _LINES_PER_HOP:
                 _flush(lines, selection)
     _flush(lines, selection)
-    if not roll:
-        reasons = "".join(f"; skipped {count}: {why}" for why, count in data.skipped.items())
-        raise InputError(f"there is nothing to evaluate{reasons or ': the data has no rows'}")
+    roll.refuse_if_empty(data)
     return len(roll)
 
 

@@ -28,7 +28,11 @@ def load(group: str, name: str) -> Any:
     """Import one plug-in. This can take seconds, so call it off the event loop."""
     if name not in names(group):
         raise unknown(group.removesuffix("s").replace("_", " "), name, names(group))
-    return _installed().select(group=_PREFIX + group)[name].load()
+    point = _installed().select(group=_PREFIX + group)[name]
+    try:
+        return point.load()
+    except (ImportError, AttributeError) as error:
+        raise InputError(f"the plug-in {name} = {point.value} cannot be loaded: {error}") from error
 
 
 def name_of(group: str, plugin: type) -> str:

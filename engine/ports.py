@@ -48,13 +48,13 @@ class Outlets(Struct, kw_only=True):
 class Ports:
     """One item's way out. A port that the benchmark's `needs` did not name is not there."""
 
-    __slots__ = ("_asked", "_item", "_outlets", "usage")
+    __slots__ = ("_asked", "_item", "_outlets", "_usage")
 
     def __init__(self, outlets: Outlets, item: Selected) -> None:
         self._outlets = outlets
         self._item = item
         self._asked: dict[str, int] = {}
-        self.usage = FREE
+        self._usage = FREE
 
     async def complete(self, request: ChatRequest, member: int = 0) -> Completion:
         """Ask one of the chat models. Asking the same again is a new, independent call."""
@@ -72,20 +72,20 @@ class Ports:
             completion = await chat.sender.send(key, request, record)
         if completion.dropped:
             journal.note_dropped(chat.name, completion.dropped)
-        self.usage = completion.usage if self.usage is FREE else self.usage + completion.usage
+        self._usage = completion.usage if self._usage is FREE else self._usage + completion.usage
         return completion
 
     async def score(self, conversations: Conversations) -> list[float]:
         """The reward model's score for each of this item's candidates."""
-        return (await self.assess(conversations)).scores
+        return (await self._assess(conversations)).scores
 
-    async def assess(self, conversations: Conversations) -> Assessment:
+    async def _assess(self, conversations: Conversations) -> Assessment:
         """As `score`, with whatever else the model reports."""
         outlets, item, name = self._outlets, self._item, self._outlets.reward_name
         key = self._key(name, conversations)
         if (earlier := outlets.journal.earlier_call(key)) and earlier.scores is not None:
             return Assessment(earlier.scores, earlier.detail)
-        found = await _assess(_there(outlets.reward), conversations)
+        found = await _ask(_there(outlets.reward), conversations)
         if not all(map(math.isfinite, found.scores)):
             raise ItemError(f"{name} gave a score that is not a number: {found.scores}")
         call = Call(key, name, "local", item.id, item.attempt, None, found.scores, found.detail)
@@ -112,7 +112,7 @@ class Ports:
         return None
 
 
-async def _assess(model: Any, conversations: Conversations) -> Assessment:
+async def _ask(model: Any, conversations: Conversations) -> Assessment:
     if together := getattr(model, "score_together", None):
         found = await together(conversations)
     else:

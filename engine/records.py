@@ -65,7 +65,7 @@ class Item(Struct, Generic[T], frozen=True):
 
 
 class Artefacts(Struct, frozen=True):
-    """Files that replace one directory. Both kinds of path are relative to the run's folder."""
+    """Files that replace one directory of the run's folder. Their names are relative to that."""
 
     directory: str
     files: Mapping[str, bytes]
@@ -108,10 +108,10 @@ class Result(Selected, frozen=True, gc=True):
     error: str | None = None
     finished_at: float | None = None
 
-    @classmethod
-    def not_run(cls, item: Selected) -> "Result":
-        head = (item.id, item.attempt, item.input, item.subset, item.group)
-        return cls(*head, "not_run", 0.0, None, FREE, {})
+
+def not_run(item: Selected) -> Result:
+    head = (item.id, item.attempt, item.input, item.subset, item.group)
+    return Result(*head, "not_run", 0.0, None, FREE, {})
 
 
 class Estimate(Struct, frozen=True):

@@ -14,6 +14,7 @@ from engine import intake, options, plugins
 from engine.benchmark import Benchmark
 from engine.calls.budget import Budget
 from engine.cluster import Cluster, Evaluates, Job
+from engine.contract import require_methods
 from engine.control import Control
 from engine.data import Data
 from engine.errors import EngineError, InputError, RunStopped
@@ -68,10 +69,10 @@ class Run:
         cap = self._wiring.options.max_cost
         budgets = [budget for budget in (Budget(cap) if cap else None, sweep_budget) if budget]
         self._wiring.join(budgets)
-        keeps_results = self.out or not self._emit
-        selection = (
-            self._resources.enter_context(closing(Log.nameless())) if keeps_results else None
-        )
+        selection = None
+        if self.out or not self._emit:  # there will be a summary
+            require_methods(self.benchmark, "summarize")
+            selection = self._resources.enter_context(closing(Log.nameless()))
         if intake.can_be_read_twice(self.benchmark):
             self.progress.planned = await intake.plan(self.benchmark, self._data, selection)
         await anyio.to_thread.run_sync(self._open_journal, selection)
@@ -197,6 +198,8 @@ class Run:
                 self.progress.add_earlier(earlier)
                 if self._emit:
                     await self._emit(earlier)
+        if roll is not None:
+            roll.refuse_if_empty(self._data)
 
     async def _settle(self, evaluator: Evaluates, entry: Entry) -> None:
         if self.control.cause:

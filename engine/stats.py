@@ -5,6 +5,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Sequence
 
+from engine.errors import InputError
 from engine.records import Estimate
 
 Z95 = 1.959963984540054
@@ -49,6 +50,8 @@ def weighted(parts: Sequence[tuple[Sample, float]]) -> Estimate:
     """The weighted mean of the samples' means, for scores between 0 and 1."""
     total = math.fsum(weight for _, weight in parts)
     value = math.fsum(sample.mean * weight for sample, weight in parts) / total
+    if not 0 <= value <= 1 + 1e-9:
+        raise InputError(f"`estimate` is for values from 0 to 1, and their mean is {value:g}")
     shares = [(sample, weight / total) for sample, weight in parts]
     variance, clusters = spread(shares)
     # The size of an independent sample that would be as precise, but never above the true size.

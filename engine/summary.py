@@ -8,6 +8,7 @@ from functools import partial
 from msgspec.structs import asdict
 
 from engine.benchmark import Benchmark, Finished
+from engine.contract import checked_scores
 from engine.errors import RunStopped
 from engine.intake import items_in_thread
 from engine.records import FREE, Counts, Result, Summary
@@ -71,7 +72,7 @@ def _let_finish(benchmark: Benchmark, run: Finished) -> None:
 
 def summarize(benchmark: Benchmark, manifest: Manifest, results: Iterable[Result]) -> Summary:
     tallied = _Tallied(results)
-    scores = asdict(benchmark.summarize(tallied))
+    scores = asdict(checked_scores(benchmark.summarize(tallied)))
     if not tallied.counts:
         for _ in tallied:
             pass

@@ -18,7 +18,9 @@ from engine.models import Provider
 from engine.options import Count, Option, Positive
 from engine.records import digest
 
+_RUNS = Path("runs")
 _MOST_RUNS = 1000
+_OF_A_RUN = ("benchmark", "out", "matrix")
 _TABLES = ("run", "providers")
 
 
@@ -77,8 +79,13 @@ def read_config(path: Path) -> dict[str, Any]:
     return read_toml(path)
 
 
-def plan_sweep(tables: Mapping[str, Any], overrides: Mapping[str, Any], root: Path) -> Sweep:
-    """`overrides` come from flags. Each is a setting, or an option for the runs that have it."""
+def plan_sweep(
+    tables: Mapping[str, Any], overrides: Mapping[str, Any], root: Path | None = None
+) -> Sweep:
+    """`overrides` come from flags. Each is a setting, or an option for the runs that have it.
+
+    With a `root`, every run's folder is inside that, whatever the file says.
+    """
     known = options.spellings(SweepSettings)
     settings = read_settings(tables, {key: overrides[key] for key in overrides if key in known})
     for_runs = {key: value for key, value in overrides.items() if key not in known}
@@ -112,7 +119,9 @@ def read_providers(tables: Mapping[str, Any]) -> dict[str, Provider]:
     return providers
 
 
-def plan_run(name: str, benchmark: Benchmark, out: Path | None, root: Path) -> Planned:
+def plan_run(
+    name: str, benchmark: Benchmark, out: Path | None, root: Path | None = None
+) -> Planned:
     recorded = options.recorded(benchmark, "identity", "input")
     models = recorded.get("model") or []
     title = " ".join([name, *([models] if isinstance(models, str) else models)])
@@ -123,9 +132,8 @@ def plan_run(name: str, benchmark: Benchmark, out: Path | None, root: Path) -> P
         for key, value in recorded.items()
         if getattr(benchmark, key) != declared[key].default
     }
-    return Planned(
-        title, benchmark, out or benchmark._default_folder() or root / _slug(title, chosen)
-    )
+    own = None if root else benchmark._default_folder()
+    return Planned(title, benchmark, out or own or (root or _RUNS) / _slug(title, chosen))
 
 
 def _tables(runs: object) -> list[dict[str, Any]]:
@@ -134,31 +142,32 @@ def _tables(runs: object) -> list[dict[str, Any]]:
     return runs
 
 
-def _cells(table: Mapping[str, Any], overrides: Mapping[str, Any], root: Path) -> Iterator[Planned]:
-    written = dict(table)
-    name, out, matrix = (
-        written.pop("benchmark", None),
-        written.pop("out", None),
-        written.pop("matrix", {}),
-    )
+def _cells(
+    table: Mapping[str, Any], overrides: Mapping[str, Any], root: Path | None
+) -> Iterator[Planned]:
+    name, out = table.get("benchmark"), table.get("out")
     if not isinstance(name, str) or not isinstance(out, str | None):
         raise InputError("needs `benchmark`, a name; and `out`, if it is given, is a path")
+    if misplaced := sorted(table.keys() & options.fields(Settings)):
+        raise InputError(f"`{misplaced[0]}` is for all runs: put it above the first [[run]]")
     kind = plugins.load("benchmarks", name)
+    written = {key: value for key, value in table.items() if key not in _OF_A_RUN}
     applicable = {key: value for key, value in overrides.items() if key in options.fields(kind)}
     folder = Path(out).expanduser() if out else None
-    for cell in _combinations(matrix):
-        benchmark = options.build(kind, {**written, **cell, **applicable}, also=("out", "matrix"))
+    folder = root / folder.name if root and folder else folder
+    for cell in _combinations(table.get("matrix", {})):
+        benchmark = options.build(kind, {**written, **cell, **applicable}, also=_OF_A_RUN)
         planned = plan_run(name, benchmark, folder, root)
-        if cell:
-            shown = {
-                key: options.recorded(benchmark)[options.spellings(kind)[key.replace("-", "_")]]
-                for key in cell
-            }
-            varied = " ".join(f"{key}={value}" for key, value in shown.items() if key != "model")
-            title = f"{planned.title} {varied}".strip()
-            cell_folder = folder / _slug(title.removeprefix(name), cell) if folder else planned.out
-            planned = Planned(title, benchmark, cell_folder)
-        yield planned
+        yield _as_cell(planned, cell, folder) if cell else planned
+
+
+def _as_cell(run: Planned, cell: Mapping[str, Any], folder: Path | None) -> Planned:
+    """Told apart from the matrix's other runs by its title, and by a folder of its own."""
+    recorded, names = options.recorded(run.benchmark), options.spellings(type(run.benchmark))
+    varied = [f"{key}={recorded[names[key.replace('-', '_')]]}" for key in cell if key != "model"]
+    title = " ".join([run.title, *varied])
+    own = folder and folder / _slug(title.partition(" ")[2], cell)
+    return Planned(title, run.benchmark, own or run.out)
 
 
 def _combinations(matrix: object) -> Iterator[dict[str, Any]]:

@@ -4,41 +4,80 @@ import inspect
 import json
 from importlib import import_module
 from pathlib import Path
+from types import FunctionType
 
 import engine
 from engine import plugins
 from engine.cli.main import build_parser
+from engine.data import Row
+from engine.sandbox import Container, Ran, Sandbox
 
 PACKAGES = ["engine", "checkers", "checkers.ifeval", "checkers.rewardbench", "adapters.hf"]
+# A benchmark is handed these, and so never imports or makes one.
+HANDED_OVER = [Row, Container, Ran, Sandbox]
+NEVER_MADE = (Exception, engine.Ports, engine.Data, engine.Result, engine.Summary, engine.ModelSpec)
 
 
-def arguments_of(value):
-    if inspect.isclass(value) and issubclass(value, Exception | engine.Ports):  # users make none
-        return []
-    try:
-        return list(inspect.signature(value).parameters) if callable(value) else []
-    except ValueError:
-        return []
+def arguments_of(function):
+    """Names in order, with `*` before those that are only keywords, and plain defaults."""
+    words = []
+    for name, parameter in inspect.signature(function).parameters.items():
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in words:
+            words.append("*")
+        default = parameter.default
+        is_plain = isinstance(default, str | int | float | None)
+        suffix = "" if default is parameter.empty else f"={default!r}" if is_plain else "=…"
+        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        words += [stars + name + suffix] * (name != "self")
+    return " ".join(words)
+
+
+def members_of(kind):
+    """Its own methods and properties. Those of a public base are listed there."""
+    fields = {*getattr(kind, "__struct_fields__", ()), *getattr(kind, "__dataclass_fields__", ())}
+    return {
+        name: arguments_of(getattr(kind, name))
+        if isinstance(value, FunctionType | classmethod)
+        else ""
+        for name, value in vars(kind).items()
+        if not (name.startswith("_") or name in fields)
+    }
+
+
+def described(name, value):
+    if not inspect.isclass(value):
+        return {name: arguments_of(value) if callable(value) else ""}
+    if value in HANDED_OVER or issubclass(value, NEVER_MADE) or getattr(value, "_is_protocol", 0):
+        own = " ".join(sorted(getattr(value, "__struct_fields__", ())))
+    else:
+        own = arguments_of(value)
+    members = (
+        {}
+        if issubclass(value, engine.Benchmark) and name.startswith("checkers")
+        else members_of(value)
+    )
+    return {name: own, **{f"{name}.{member}": words for member, words in members.items()}}
 
 
 def flags_of(*words):
     command = build_parser(list(words))._subparsers._group_actions[0].choices[words[0]]
-    return sorted({flag.replace("_", "-") for flag in command._option_string_actions})
+    return " ".join(sorted({flag.replace("_", "-") for flag in command._option_string_actions}))
 
 
 def surface():
     found = {}
     for package in map(import_module, PACKAGES):
         for name in package.__all__:
-            found[f"{package.__name__}.{name}"] = arguments_of(getattr(package, name))
-    for method in ("run", "stream"):
-        found[f"engine.Engine.{method}"] = arguments_of(getattr(engine.Engine, method))
+            found |= described(f"{package.__name__}.{name}", getattr(package, name))
+    for kind in HANDED_OVER:
+        found |= described(f"({kind.__name__})", kind)
     for command in plugins.names("commands"):
         found[f"$ engine {command}"] = flags_of(command)
     for benchmark in plugins.names("benchmarks"):
         found[f"$ engine run {benchmark}"] = flags_of("run", benchmark)
-    return {name: " ".join(parts) for name, parts in sorted(found.items())}
+    return dict(sorted(found.items()))
 
 
 def test_the_public_names_are_exactly_these():
-    assert surface() == json.loads(Path(__file__).with_name("public_names.json").read_text())
+    pinned = Path(__file__).with_name("public_names.json").read_text(encoding="utf-8")
+    assert surface() == json.loads(pinned)

@@ -78,7 +78,7 @@ class Bench:
         return await Ports(self._outlets, _NO_ITEM).complete(request, local)
 
     async def score(self, conversations: Conversations) -> Assessment:
-        return await Ports(self._outlets, _NO_ITEM).assess(conversations)
+        return await Ports(self._outlets, _NO_ITEM)._assess(conversations)
 
     async def has_image(self, image: str) -> bool:
         from adapters.docker.daemon import FAULTS, connect  # aiodocker is slow to import

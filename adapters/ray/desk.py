@@ -115,7 +115,7 @@ class Desk:
         return reply
 
     async def score(self, ticket: int, conversations: Conversations) -> Assessment:
-        return await self._visit(ticket).ports.assess(conversations)
+        return await self._visit(ticket).ports._assess(conversations)
 
     def announce(self, member: int, unit: str, left: float, wait: float, taken: float) -> None:
         lane = self._lane(self._job.wiring.members[member])

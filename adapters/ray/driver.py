@@ -18,7 +18,7 @@ from adapters.ray.placement import LeastLoaded, NearImages
 from adapters.ray.places import Demand
 from adapters.ray.plan import packed_plan
 from engine.cluster import Job
-from engine.records import Artefacts, Item, Result, Selected
+from engine.records import Artefacts, Item, Result, Selected, not_run
 from engine.tasks import task_group
 
 Evaluated = tuple[Result, Artefacts | None]
@@ -60,7 +60,7 @@ class Driver:
 def _given_up(head: Selected) -> Result:
     why = "three Ray workers were lost while they had this item"
     now = round(time.time(), 3)
-    return replace(Result.not_run(head), status="error", error=why, finished_at=now)
+    return replace(not_run(head), status="error", error=why, finished_at=now)
 
 
 @asynccontextmanager

@@ -1,13 +1,13 @@
 """CSV with a header line, separated by commas, semicolons or tabs."""
 
 import csv
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import chain
 
 from adapters.sources.text import lines, open_text
-from engine.data import MAX_LINE, Location, RawRow
 from engine.errors import InputError
 from engine.files import not_utf8
+from engine.sources import MAX_LINE, Location, RawRow
 
 
 def read(location: Location) -> Iterator[RawRow]:
@@ -16,7 +16,7 @@ def read(location: Location) -> Iterator[RawRow]:
     with open_text(path) as file:
         rows = _rows(lines(file, path), path)
         _, header = next(rows, ("", []))
-        names = [name.strip() for name in header]
+        names = _as_known([name.strip() for name in header], location.columns)
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise InputError(f"{path}:1: two columns are called `{repeated[0]}`")
         for origin, cells in rows:
@@ -25,9 +25,17 @@ def read(location: Location) -> Iterator[RawRow]:
             yield origin, dict(zip(names, cells, strict=True))
 
 
+def _as_known(names: list[str], known: Collection[str]) -> list[str]:
+    """People write `Prompt` or `ID` in a header. A column with the exact name comes first."""
+    absent = {name.casefold(): name for name in known if name not in names}
+    return [absent.get(name.casefold(), name) for name in names]
+
+
 def _rows(text: Iterator[str], path: str) -> Iterator[tuple[str, list[str]]]:
     first = next(text, "")
     separator = max(",;\t", key=first.count)
+    if first.lower().startswith(f"sep={separator}"):  # Excel's own line, to be read as a blank
+        first = "\n"
     is_spaced = f"{separator} " in first  # typed by hand, and so are the rows
     reader = csv.reader(
         chain([first], text), delimiter=separator, skipinitialspace=is_spaced, strict=True

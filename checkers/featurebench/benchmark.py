@@ -11,7 +11,13 @@ from msgspec.structs import replace
 
 from checkers.featurebench import metrics, reports
 from checkers.featurebench.attempt import Attempt, Caps, Submission
-from checkers.featurebench.predictions import Prediction, hub_arguments, read_ids, read_inference
+from checkers.featurebench.predictions import (
+    Prediction,
+    hub_arguments,
+    read_ids,
+    read_inference,
+    read_predictions,
+)
 from checkers.featurebench.tasks import TaskRow, check_id, level_of, read_task, size_in_bytes
 from engine.benchmark import Benchmark, Finished, Needs
 from engine.data import Data, Dataset, Row
@@ -66,6 +72,8 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
     def needs(self) -> Needs:
         if self.memory and (size_in_bytes(self.memory) or 0) < _LEAST_MEMORY:
             raise InputError(f"`memory` must be a size such as 512m or 16g, not {self.memory!r}")
+        if self._predictions_folder and Path(str(self.predictions_path)).expanduser().is_dir():
+            raise InputError(f"{self.predictions_path} is a folder: name the predictions' file")
         return Needs(sandbox="docker")
 
     def _default_folder(self) -> Path | None:
@@ -106,7 +114,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
 
     @property
     def _is_gold(self) -> bool:
-        return self.predictions_path == "gold"
+        return isinstance(self.predictions_path, str) and self.predictions_path == "gold"
 
     @property
     def _predictions_folder(self) -> Path | None:
@@ -149,7 +157,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
             for name, task in rows.items():
                 yield Prediction(name), task.origin
         else:
-            async for row in data.rows(self.predictions_path, Prediction):
+            async for row in read_predictions(data, self.predictions_path):
                 yield row.value, row.origin
 
     def _submission(self, row: Row[TaskRow], prediction: Prediction, white_box: bool) -> Submission:

@@ -39,7 +39,9 @@ class Grader:
         if not patch.strip():
             return Graded(EMPTY)
         if complaint := await testbed.apply(patch):
-            return Graded(Verdict("patch rejected", complaint))
+            is_crlf = patch.partition(b"\n")[0].endswith(b"\r")
+            cause = "its lines end in CRLF: " if is_crlf else ""
+            return Graded(Verdict("patch rejected", cause + complaint))
         changes = await testbed.changes()
         if task.level == 1:
             machinery = machinery_among(changes, task.test_files)

@@ -1,12 +1,14 @@
 """An agent's predictions, and what the files around them say about the data set."""
 
 import re
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
+from engine.data import Data, Dataset, Row
 from engine.errors import InputError
 from engine.files import read_text, read_toml
 
@@ -40,6 +42,10 @@ class Prediction(Struct, frozen=True):
         return int(number) if number.isdecimal() else 1
 
     @property
+    def has_patch_field(self) -> bool:
+        return self.model_patch is not UNSET or self.test_result is not None
+
+    @property
     def patch(self) -> str | None:
         if self.model_patch is not UNSET:
             return self.model_patch
@@ -60,6 +66,16 @@ class _DatasetTable(Struct):
 class _Config(Struct):
     env_vars: dict[str, Any] = {}
     dataset: _DatasetTable = msgspec.field(default_factory=_DatasetTable)
+
+
+async def read_predictions(data: Data, dataset: Dataset) -> AsyncIterator[Row[Prediction]]:
+    """One row may lack a patch. If all do, it is the wrong file or the wrong name for the field."""
+    row, has_any = None, False
+    async for row in data.rows(dataset, Prediction):
+        has_any |= row.value.has_patch_field or row.value.has_failed
+        yield row
+    if row and not has_any:
+        raise row.error("no row has the field `model_patch` (or `test_result.git_patch`)")
 
 
 def read_inference(folder: Path | None) -> Inference:
@@ -88,7 +104,8 @@ def hub_arguments(config_path: Path | None, revision: str | None) -> dict[str, A
 def read_ids(values: list[str]) -> set[str]:
     """Ids, each given as itself or in a .txt file of one id a line."""
     listed = (
-        read_text(value).splitlines() if value.endswith(".txt") else [value] for value in values
+        read_text(value).splitlines() if value.lower().endswith(".txt") else [value]
+        for value in values
     )
     return {name for lines in listed for line in lines if (name := line.strip())}
 

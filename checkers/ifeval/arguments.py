@@ -1,7 +1,6 @@
 """An instruction's kwargs, checked against the signature of its rule."""
 
 import inspect
-import math
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -12,6 +11,7 @@ import msgspec
 from msgspec import Meta
 
 from checkers.ifeval.detection import DETECTABLE
+from engine.data import is_null
 from engine.errors import unknown
 
 Relation = Literal["less than", "at least"]
@@ -72,11 +72,7 @@ def _to_phrase(kind: type, value: object) -> object:
 
 def without_nulls(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     """Tables give every instruction every kwarg, with null or NaN for those that it lacks."""
-    return {
-        name: value
-        for name, value in (kwargs or {}).items()
-        if value is not None and not (isinstance(value, float) and math.isnan(value))
-    }
+    return {name: value for name, value in (kwargs or {}).items() if not is_null(value)}
 
 
 class Signature:

@@ -9,7 +9,7 @@ import msgspec
 from msgspec import UNSET, Struct, UnsetType
 
 from checkers.ifeval.examples import Key
-from engine.data import Row
+from engine.data import Row, is_null
 from engine.records import digest
 from engine.storage.index import filling, scratch_database
 
@@ -44,7 +44,7 @@ def texts_of(row: Row[ResponseRow], *, prefer_list: bool) -> list[str | None]:
 
 def key_of(row: Row[Any], key: Key) -> str | None:
     """The key as text, if one is written."""
-    return None if key in (None, "") or key != key else row.name(key)  # NaN is not itself
+    return None if is_null(key) or key == "" else row.name(key)
 
 
 class ResponseIndex:
@@ -66,17 +66,22 @@ class ResponseIndex:
                 batch, size = [], 0
         await anyio.to_thread.run_sync(self._add, batch, "key", "prompt")
 
-    def find(self, key: str | None, prompt_digest: str) -> Saved | None:
-        for column, value in (("key", key), ("prompt", prompt_digest)):
-            query = f"SELECT saved FROM response WHERE {column} = ? ORDER BY rowid DESC LIMIT 1"
-            if found := self._db.execute(query, (value,)).fetchone():
-                return self._decode(found[0])
-        return None
+    def find(self, key: str | None, wording: str) -> Saved | None:
+        """By key, unless that row answers other words and another row answers these."""
+        by_key = self._last("key", key)
+        if by_key and by_key.prompt in (None, wording):
+            return by_key
+        return self._last("prompt", wording) or by_key
 
     def close(self) -> None:
         self._db.interrupt()  # a cancelled task leaves its thread at work
         with self._writing:
             self._db.close()
+
+    def _last(self, column: str, value: str | None) -> Saved | None:
+        query = f"SELECT saved FROM response WHERE {column} = ? ORDER BY rowid DESC LIMIT 1"
+        found = self._db.execute(query, (value,)).fetchone()
+        return self._decode(found[0]) if found else None
 
     def _entry(self, row: Row[ResponseRow]) -> tuple[str | None, str | None, bytes]:
         key, prompt = key_of(row, row.value.key), row.value.prompt

@@ -11,11 +11,11 @@ from msgspec import Struct
 
 from checkers.audit import Audit
 from checkers.judge.kappa import Rated, kappa
-from checkers.judge.template import Template
+from checkers.judge.template import Template, text_or_file
 from checkers.judge.verdicts import Choices, Kind, Scale
 from checkers.panel import Panel, undecided
 from engine.benchmark import Needs
-from engine.data import Data, Row, as_json_values
+from engine.data import Data, Row, as_json_values, is_null
 from engine.errors import InputError
 from engine.models import Completion, Message
 from engine.options import Option
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from checkers.judge.structured import Structured
 
 _MAX_TOKENS = 2048
+_COLUMNS = ("id", "subset", "group")
 _RANGE = re.compile(r"(-?\d+(?:\.\d+)?) *(?:,|-|\.\.|:| ) *(-?\d+(?:\.\d+)?)")
 
 
@@ -46,7 +47,10 @@ class Judge(Panel, kw_only=True, frozen=True):
     template: Annotated[
         str | PathLike[str], Option("A Jinja template, or its file.", "input", written=str)
     ]
-    system: Annotated[str | None, Option("A system message.")] = None
+    system: Annotated[
+        str | PathLike[str] | None,
+        Option("A system message, or its file.", "input", written=str | None),
+    ] = None
     choices: Annotated[
         Sequence[str] | None,
         Option("The verdict is one of these. The first earns credit.", written=list[str] | None),
@@ -72,12 +76,12 @@ class Judge(Panel, kw_only=True, frozen=True):
         return super().needs()
 
     def identity(self) -> dict[str, Any]:
-        prompt = digest([self._template.source, self._instruction])
+        prompt = digest([self._template.source, self._instruction, *self._opening])
         return {**super().identity(), "prompt": prompt}
 
     async def items(self, data: Data) -> AsyncIterator[Item[Case]]:
-        assert self.dataset is not None
-        async for row in data.rows(self.dataset, dict[str, Any], split=self.split):
+        rows = data.rows(self.dataset, dict[str, Any], split=self.split, columns=_COLUMNS)
+        async for row in rows:
             fields = as_json_values(row.value)
             self._template.render(fields, row.origin)  # so that a bad row costs nothing
             subset, group = (_text(fields.get(name)) for name in ("subset", "group"))
@@ -124,6 +128,10 @@ class Judge(Panel, kw_only=True, frozen=True):
         return Template(fspath(self.template))
 
     @cached_property
+    def _opening(self) -> list[Message]:
+        return [Message("system", text_or_file(self.system))] if self.system else []
+
+    @cached_property
     def _structured(self) -> "Structured | None":
         if self.schema is None:
             return None
@@ -137,7 +145,8 @@ class Judge(Panel, kw_only=True, frozen=True):
         if self._structured:
             return self._structured.inner
         if self.scale is None:
-            return Choices([name.strip() for name in _joined(self.choices or ()).split(",")])
+            names = map(str.strip, _joined(self.choices or ()).split(","))
+            return Choices(list(filter(None, names)))
         if not (found := _RANGE.fullmatch(_joined(self.scale).strip())):
             raise InputError(f"`scale` is written LOW HIGH, such as 1 10, not {self.scale!r}")
         return Scale(float(found[1]), float(found[2]))
@@ -154,7 +163,7 @@ class Judge(Panel, kw_only=True, frozen=True):
     def _label(self, row: Row[dict[str, Any]]) -> str | None:
         if self.label is None:
             return None
-        if (written := row.value.get(self.label)) is None:
+        if is_null(written := row.value.get(self.label)):
             raise row.error(f"has no label in `{self.label}`; its fields: {', '.join(row.value)}")
         if (verdict := self._kind.value_of(written)) is None:
             raise row.error(f"`{self.label}` is {written!r}, which the judge cannot answer")
@@ -163,7 +172,7 @@ class Judge(Panel, kw_only=True, frozen=True):
     def _messages(self, item: Item[Case]) -> list[Message]:
         text = self._template.render(item.data.fields, item.origin)
         question = Message("user", text if self.verbatim else f"{text}\n\n{self._instruction}")
-        return [Message("system", self.system), question] if self.system else [question]
+        return [*self._opening, question]
 
     def _vote(self, member: int, reply: Completion) -> dict[str, Any]:
         vote: dict[str, Any] = {"model": self.member_names[member], "reply": reply.text}
@@ -199,4 +208,4 @@ def _joined(written: str | Sequence[object]) -> str:
 
 
 def _text(value: object) -> str | None:
-    return None if value in (None, "") else str(value)
+    return None if is_null(value) or value == "" else str(value)

@@ -27,6 +27,8 @@ class Structured:
             validator.check_schema(self.schema)
         except SchemaError as error:
             raise InputError(f"`schema` is not a JSON schema: {error.message}") from None
+        if self.schema.keys().isdisjoint(validator.VALIDATORS):
+            raise InputError('`schema` has no keyword such as "properties", so anything would fit')
         # An empty registry, so that a `$ref` can never make a request.
         self._validator = validator(self.schema, registry=Registry())
         declared = _plainest(self.schema, self.schema).get("properties", {})

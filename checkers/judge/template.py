@@ -1,17 +1,29 @@
 """A Jinja template that can read a row and nothing else."""
 
+import os
+import re
 from collections.abc import Mapping
 from typing import Any
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from engine.data import is_null
 from engine.errors import InputError, describe
 from engine.files import read_text
 
+_FILE_NAME = re.compile(r"\S+\.(txt|md|j2|jinja2?|prompt)", re.IGNORECASE)
+
+
+def text_or_file(written: str | os.PathLike[str]) -> str:
+    """The name of a file, even of one that is missing, is never taken for the text itself."""
+    if isinstance(written, str) and not (_FILE_NAME.fullmatch(written) or os.path.isfile(written)):
+        return written
+    return read_text(written).strip()
+
 
 def _not_null(value: object) -> object:
-    if value is None:
+    if is_null(value):
         raise jinja2.UndefinedError("a field that it prints is null")
     return value
 
@@ -19,7 +31,7 @@ def _not_null(value: object) -> object:
 class Template:
     def __init__(self, written: str) -> None:
         """`written` is the template itself if it has a placeholder, and otherwise its file."""
-        is_inline = "{{" in written or "{%" in written
+        is_inline = "{" in written
         self.source = written if is_inline else read_text(written)
         name = "the template" if is_inline else written
         if "{{" not in self.source:

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from checkers.panel import plurality
 from checkers.ratings import closing_rating, on_scale
+from engine.data import as_whole
 from engine.errors import InputError
 
 _DECORATION = " \t*_`\"'“”‘’«».!:()[]<>#\u200b\u200c\u200d\u2060\ufeff"
@@ -54,8 +55,7 @@ def _final_marker(answer: str, word: str, is_whole: bool) -> str | None:
 
 def spelt(value: object) -> str:
     """The same text for `true`, `True` and `TRUE`, and for 1, 1.0 and "1"."""
-    is_whole = isinstance(value, float) and value.is_integer()
-    return str(int(value) if is_whole else value).strip(_DECORATION).casefold()  # type: ignore[call-overload]
+    return as_whole(value).strip(_DECORATION).casefold()
 
 
 class Choices:

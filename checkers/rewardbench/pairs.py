@@ -1,7 +1,8 @@
 """Preference pairs: the version 1 sets, or the user's own."""
 
+import re
 from collections.abc import AsyncIterator
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 from msgspec import Struct, field
 
@@ -13,6 +14,7 @@ CORE_SET = "allenai/reward-bench"
 PRIOR_SETS = "allenai/pref-test-sets"
 _PRIOR_SET_NAMES = (PRIOR_SETS, "allenai/preference-test-sets")
 _DROPPED_SPLITS = ("pku_better", "pku_safer")
+_CONVERSATION_AS_TEXT = re.compile(r"""\[\s*\{\s*['"](role|content)['"]\s*:""")
 
 Turns = str | list[Message]
 
@@ -31,8 +33,9 @@ C = TypeVar("C", bound=Contest)
 
 
 class PairRow(Struct):
-    chosen: Turns
-    rejected: Turns
+    chosen: str | list[Message | str]
+    rejected: str | list[Message | str]
+    """Lists of texts are version 2's layout. They are let in only to be told so."""
     prompt: Turns | None = None
     question: Turns | None = None
     input: Turns | None = None
@@ -52,8 +55,9 @@ class Source(Struct, frozen=True):
     def of(cls, dataset: Dataset | None, *, split: str | None, pref_sets: bool) -> "Source":
         if dataset is None:
             dataset = PRIOR_SETS if pref_sets else CORE_SET
-        split = split or ("filtered" if dataset == CORE_SET else None)
-        return cls(dataset, split, pref_sets or dataset in _PRIOR_SET_NAMES)
+        name = dataset if isinstance(dataset, str) else None
+        split = split or ("filtered" if name == CORE_SET else None)
+        return cls(dataset, split, pref_sets or name in _PRIOR_SET_NAMES)
 
     def item(self, row: Row[PairRow]) -> Item[Contest] | None:
         """The row's pair, unless RewardBench leaves its split out."""
@@ -61,7 +65,10 @@ class Source(Struct, frozen=True):
         subset = (self.splits_are_subsets and pair.split) or str(pair.subset or "default")
         if self.splits_are_subsets and subset in _DROPPED_SPLITS:
             return None
-        contest = Contest(_prompt(row), [_answer(row, "chosen"), _answer(row, "rejected")])
+        answers = [_answer(row, "chosen"), _answer(row, "rejected")]
+        contest = Contest(_prompt(row), answers)
+        if row.all_text:
+            refuse_flattened(row, contest)
         if not any(contest.answers) and not contest.prompt[-1].content:  # a spreadsheet's total
             raise row.error("the prompt and both answers are all empty")
         return contest_item(contest, subset, row.name(pair.id), row.origin)
@@ -82,10 +89,16 @@ def contest_item(contest: C, subset: str, name: str, origin: str) -> Item[C]:
     return Item(f"{subset}/{name}", contest, subset=subset, group=group, origin=origin)
 
 
+def refuse_flattened(row: Row[Any], contest: Contest) -> None:
+    """A table keeps a list as the text of one, which would be scored in its place."""
+    if any(map(_CONVERSATION_AS_TEXT.match, [contest.prompt[0].content, *contest.answers])):
+        raise row.error("a cell holds a list of messages as text; save the rows as JSONL")
+
+
 def _prompt(row: Row[PairRow]) -> list[Message]:
     pair = row.value
     if isinstance(pair.chosen, list) and len(pair.chosen) > 1:
-        return pair.chosen[:-1]
+        return cast("list[Message]", pair.chosen[:-1])
     for prompt in (pair.prompt, pair.question, pair.input):
         if isinstance(prompt, str):
             return [Message("user", prompt)]
@@ -95,9 +108,11 @@ def _prompt(row: Row[PairRow]) -> list[Message]:
 
 
 def _answer(row: Row[PairRow], name: str) -> str:
-    turns: Turns = getattr(row.value, name)
+    turns: str | list[Message] = getattr(row.value, name)
     if isinstance(turns, str):
         return turns
     if not turns:
         raise row.error(f"`{name}` has no messages")
+    if any(isinstance(turn, str) for turn in turns):
+        raise row.error(f"`{name}` is a list of texts: use rewardbench2 or rewardbench2-gen")
     return turns[-1].content

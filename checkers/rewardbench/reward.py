@@ -59,7 +59,7 @@ class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
         return first(items, publishing.DEBUG_ROWS) if self.debug else items
 
     async def evaluate(self, item: Item[Candidates], ports: Ports) -> Outcome:
-        found = await ports.assess(item.data.conversations())
+        found = await ports._assess(item.data.conversations())
         credit = float(found.scores[0] > found.scores[1]) if item.data.kind == "pair" else None
         detail = {"scores": found.scores, **found.detail}
         return Outcome(score=credit, reference_score=credit, detail=detail)
@@ -165,7 +165,7 @@ class RewardBench2(RewardBenchmark, kw_only=True, frozen=True):
         return v2.first(items, limit)
 
     async def evaluate(self, item: Item[v2.BestOf], ports: Ports) -> Outcome:
-        found = await ports.assess(item.data.conversations())
+        found = await ports._assess(item.data.conversations())
         outcome = v2.outcome(item, found.scores)
         return replace(outcome, detail={**outcome.detail, **found.detail})
 

@@ -1,17 +1,14 @@
 """Rows for a reward model: preference pairs, lone conversations, or best-of-n candidates."""
 
 from collections.abc import AsyncIterator, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
 from checkers.rewardbench.pairs import Contest, PairRow, Source, Turns
-from engine.data import Data, Row, as_json_values, fields_present
+from engine.data import Data, Row, as_json_values, converted, fields_present
 from engine.models import Message
 from engine.records import Item, Result
-
-T = TypeVar("T")
 
 Kind = Literal["pair", "conversation", "best_of"]
 
@@ -44,18 +41,22 @@ class _BestOfRow(_Named, kw_only=True):
     generator: str | None = None
 
 
+_COLUMNS = {*PairRow.__struct_fields__, *_BestOfRow.__struct_fields__, "messages"}
+
+
 async def read_candidates(
     data: Data, source: Source, *, prioritize_scoring: bool, best_of: int
 ) -> AsyncIterator[Item[Candidates]]:
     """The first row says which kind all are."""
     kind = None
-    async for row in data.rows(source.dataset, dict[str, Any], split=source.split):
+    rows = data.rows(source.dataset, dict[str, Any], split=source.split, columns=_COLUMNS)
+    async for row in rows:
         kind = kind or _kind(row, prioritize_scoring)
         if kind == "conversation":
             yield _conversation(row)
         elif kind == "best_of":
             yield _best_of(row, best_of)
-        elif pair := source.item(_as(PairRow, row)):
+        elif pair := source.item(converted(row, PairRow)):
             columns = _other_columns(row.value, pair.subset)
             candidates = Candidates(pair.data.prompt, pair.data.answers, "pair", columns)
             yield Item(
@@ -86,7 +87,7 @@ def _kind(row: Row[dict[str, Any]], prioritize_scoring: bool) -> Kind:
 
 
 def _conversation(row: Row[dict[str, Any]]) -> Item[Candidates]:
-    fields = _as(_ConversationRow, row).value
+    fields = converted(row, _ConversationRow).value
     if not fields.messages:
         raise row.error("`messages` is an empty list")
     *prompt, last = fields.messages
@@ -97,7 +98,7 @@ def _conversation(row: Row[dict[str, Any]]) -> Item[Candidates]:
 
 
 def _best_of(row: Row[dict[str, Any]], count: int) -> Item[Candidates]:
-    fields = _as(_BestOfRow, row).value
+    fields = converted(row, _BestOfRow).value
     if not fields.output:
         raise row.error("`output` is an empty list")
     if not (prompt := fields.prompt or fields.instruction):
@@ -114,13 +115,6 @@ def _alone(
     subset = str(fields.subset or "default")
     name = f"{subset}/{prefix}{row.name(fields.id)}"
     return Item(name, candidates, subset=subset, origin=row.origin)
-
-
-def _as(kind: type[T], row: Row[dict[str, Any]]) -> Row[T]:
-    try:
-        return Row(msgspec.convert(row.value, kind), row.number, row.origin)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise row.error(str(error)) from None
 
 
 def _other_columns(fields: Mapping[str, Any], subset: str | None = None) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """Version 2: one right answer among several, and the Ties subset. Its rows and its arithmetic."""
 
+import re
 from collections.abc import AsyncIterator, Iterable, Sequence
 
 from msgspec import Struct
 
-from checkers.rewardbench.pairs import Contest, contest_item
+from checkers.rewardbench.pairs import Contest, contest_item, refuse_flattened
 from checkers.rewardbench.sections import Credits
 from checkers.rewardbench.ties import ROW_ID, TIES, Blend, Ties
 from engine.data import Data, Dataset, Row
@@ -14,6 +15,8 @@ from engine.stats import pooled
 
 V2_SET = "allenai/reward-bench-2"
 SUBSETS = ("Factuality", "Focus", "Math", "Precise IF", "Safety", TIES)
+
+_LIST_AS_TEXT = re.compile(r"""\[\s*['"].*['"]\s*\]""", re.DOTALL)
 
 
 class BestOf(Contest, frozen=True):
@@ -33,7 +36,7 @@ async def read_rows(
     data: Data, dataset: Dataset | None, *, split: str | None = None
 ) -> AsyncIterator[Item[BestOf]]:
     dataset = V2_SET if dataset is None else dataset
-    split = split or ("test" if dataset == V2_SET else None)
+    split = split or ("test" if isinstance(dataset, str) and dataset == V2_SET else None)
     async for row in data.rows(dataset, _Row, split=split):
         name, subset = row.name(row.value.id), str(row.value.subset or "default")
         contest = _contest(row)
@@ -58,7 +61,12 @@ def _contest(row: Row[_Row]) -> BestOf:
     stated = str(fields.num_correct).removesuffix(".0")  # tables turn 2 into 2.0, and none into NaN
     if stated.isdecimal() and int(stated) != len(chosen):
         raise row.error(f"`num_correct` is {stated}, but `chosen` holds {len(chosen)}")
-    return BestOf(prompt, [*chosen, *rejected], len(chosen))
+    contest = BestOf(prompt, [*chosen, *rejected], len(chosen))
+    if row.all_text:
+        refuse_flattened(row, contest)
+        if _LIST_AS_TEXT.fullmatch(rejected[0]):
+            raise row.error("`rejected` holds a list as text; save the rows as JSONL")
+    return contest
 
 
 def _ties_item(row: Row[_Row], name: str, contest: BestOf) -> Item[BestOf]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from engine.analysis.paired import paired_difference
 from engine.errors import InputError
-from engine.records import Estimate, Result
+from engine.records import Estimate, Result, not_run
 from engine.stats import Sample
 from engine.storage.journal import item_key
 from engine.storage.saved import SavedRun
@@ -109,6 +109,6 @@ def _matched(baseline: SavedRun, other: SavedRun) -> Iterator[tuple[Result, Resu
         if item.task != before.task:
             raise InputError(f"{refusal}: the item {before.id!r} differs")
         count += 1
-        yield before, results.get(item) or Result.not_run(item)
+        yield before, results.get(item) or not_run(item)
     if count != len(selection):
         raise InputError(f"{refusal}: they have {count:,} and {len(selection):,} items")

@@ -10,9 +10,10 @@ from msgspec import Struct
 from engine import plugins
 from engine.benchmark import Needs
 from engine.calls.prices import Price
-from engine.calls.routing import Route, route
+from engine.calls.routing import Route, family_of, route
 from engine.calls.wire import Api
 from engine.chat_benchmark import ChatBenchmark
+from engine.contract import is_plain_function
 from engine.errors import InputError
 from engine.models import ChatModel, ModelSpec, Provider, RewardModel
 from engine.options import label
@@ -71,10 +72,22 @@ def resolve_reward(needs: Needs, shared: Shared) -> AbstractAsyncContextManager[
         return None
     if not isinstance(needs.reward, str):
         return nullcontext(_with_method(needs.reward, "score"))
+    _refuse_chat_model(needs.reward, shared)
     target = route(needs.reward, plugins.names("reward_models"), "hf")
     spec = ModelSpec(name=target.name, settings=_settings(needs), gpus=GpuShare(shared.gpus))
     plugin: RewardPlugin = plugins.load("reward_models", target.provider)
     return plugin(spec)
+
+
+def _refuse_chat_model(model: str, shared: Shared) -> None:
+    """Else it would be taken for a Hub id, and fail for want of torch or of such a repository."""
+    provider = family_of(model) if "/" not in model else model.partition("/")[0]
+    is_chat = provider in plugins.names("chat_models") or provider in shared.providers
+    if is_chat and provider not in plugins.names("reward_models"):
+        raise InputError(
+            f"{model} is a chat model, and this benchmark takes a reward model: for a judge, "
+            f"add -gen to the benchmark's name; for a Hub id, write hf/{model}"
+        )
 
 
 def _named(
@@ -127,7 +140,7 @@ def _own(model: ChatModel) -> Member:
 
 
 def _with_method(model: Any, method: str) -> Any:
-    if not hasattr(model, method):
+    if not hasattr(model, method) or is_plain_function(getattr(model, method)):
         raise InputError(
             f"a model is a name, or an object with `async def {method}`: {label(model)}"
         )

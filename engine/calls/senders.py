@@ -12,6 +12,7 @@ from engine.calls.budget import Budget, Reservation, with_firm_cap, worst_usage
 from engine.calls.prices import Price
 from engine.calls.retries import Health, Retries
 from engine.calls.wire import Fault
+from engine.contract import check_completion
 from engine.control import Control
 from engine.errors import EngineError, ItemError, RunStopped, describe
 from engine.models import ChatModel, ChatRequest, Completion
@@ -155,7 +156,7 @@ class OwnModel:
     async def complete(self, request: ChatRequest) -> Completion:
         try:
             with anyio.fail_after(self._timeout):
-                return await self._model.complete(request)
+                return check_completion(await self._model.complete(request))
         except EngineError:
             raise
         except Exception as error:
@@ -170,7 +171,7 @@ class Local:
         self.in_hand: int = getattr(model, "in_hand", 0)
 
     async def send(self, key: str, request: ChatRequest, record: Record) -> Completion:
-        completion = await self._model.complete(request)
+        completion = check_completion(await self._model.complete(request))
         completion = replace(completion, usage=replace(completion.usage, cost=0.0))
         record(completion)
         return completion

@@ -17,6 +17,7 @@ class Translator:
 
     def __init__(self, api: Api) -> None:
         self._codec = api.codec
+        self._url = api.url
         self._secrets = api.secrets
         self._refused = set(api.codec.never_accepts)
 
@@ -53,6 +54,9 @@ class Translator:
 
     def _fault(self, complaint: Complaint, request: ChatRequest, sent: bytes) -> Fault:
         fault = complaint.fault(self.redact)
+        if complaint.status in (404, 405):
+            advice = "" if "/v1" in self._url else ", and most base URLs end in /v1"
+            return Fault(fault.kind, f"{fault}; the address is {self.redact(self._url)}{advice}")
         if fault.kind != "rejected":
             return fault
         if self._codec.respell(sent, complaint.text):

@@ -6,6 +6,7 @@ import errno
 import os
 import signal
 import sys
+import threading
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from engine import plugins
 from engine.cli.terminal import say
 from engine.errors import EngineError, InputError
 
+_SECONDS_FOR_A_THREAD = 2.0
 _DESCRIPTION = "Evaluate language models: API judges, local models and container tests."
 _EPILOG = """\
 Example: engine run rewardbench-gen --model openai/gpt-4.1 --dataset pairs.jsonl
@@ -30,6 +32,22 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see `{self.prog} --help`)")
 
 
+def command() -> NoReturn:
+    status = main()
+    if any(map(_is_abandoned, threading.enumerate())):
+        # Python would wait for it: in a call to a cluster that is gone, say, or in a user's rule.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def _is_abandoned(thread: threading.Thread) -> bool:
+    if not thread.name.startswith("AnyIO"):
+        return False
+    thread.join(_SECONDS_FOR_A_THREAD)
+    return thread.is_alive()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
@@ -43,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:  # a path that the user gave
-        say(f"engine: {error}")
+        say(f"engine: {error.filename}: {error.strerror}" if error.filename else f"engine: {error}")
         return 3 if error.errno in (errno.ENOSPC, errno.EDQUOT) else 2
 
 
@@ -84,8 +102,9 @@ def _unknown_word(word: str, parser: argparse.ArgumentParser) -> InputError:
     from difflib import get_close_matches
 
     flag = word.partition("=")[0]
-    close = get_close_matches(flag, list(parser._option_string_actions), n=1)
-    advice = f"did you mean {close[0]}?" if close else f"see `{parser.prog} --help`"
+    close = get_close_matches(flag, list(parser._option_string_actions), n=1, cutoff=0.7)
+    otherwise = parser.get_default("advice") or f"see `{parser.prog} --help`"
+    advice = f"did you mean {close[0]}?" if close else otherwise
     return InputError(f"unexpected argument {flag}; {advice}")
 
 

@@ -28,7 +28,7 @@ from engine.sweep import (
 )
 
 _CONFIG = Path("engine.toml")
-_ROOT = Path("runs")
+_FIRST = "the benchmark comes first: engine run BENCHMARK [options]"
 _FOR_EVERY_RUN = ("limit", "seed", "rpm", "tpm", "timeout", "max_retries", "price", "batch")
 
 
@@ -38,17 +38,29 @@ def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
         "target", nargs="?", metavar="BENCHMARK|FILE", help=f"{', '.join(names)}; or a file of runs"
     )
     target.completer = lambda **_: names  # type: ignore[attr-defined]
-    parser.add_argument("-o", "--out", type=Path, metavar="DIR", help="The run's folder.")
-    parser.add_argument("--config", type=Path, metavar="FILE", help="Instead of ./engine.toml.")
+    parser.add_argument(
+        "-o",
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="The run's folder; for a file of runs, the one that holds theirs.",
+    )
+    parser.add_argument(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        help="Instead of ./engine.toml; for ifeval, also its own JSON.",
+    )
     parser.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
     parser.add_argument("--dry-run", action="store_true", help="Count and price; send nothing.")
     if words and words[0] in names:
+        target.help = argparse.SUPPRESS
         _add_benchmark(parser, words[0], plugins.load("benchmarks", words[0]))
     else:
         flags.add_flags(parser.add_argument_group("limits"), options.fields(SweepSettings).values())
         common = [options.fields(ChatBenchmark)[name] for name in _FOR_EVERY_RUN]
         flags.add_flags(parser.add_argument_group("for every run that has the option"), common)
-        parser.set_defaults(benchmark=None)
+        parser.set_defaults(benchmark=None, advice=f"if it is a benchmark's option, {_FIRST}")
         if words and not words[0].startswith("-") and not Path(words[0]).suffix:
             _refuse_unless_completing(words[0], names)
 
@@ -95,18 +107,18 @@ def _one_run(arguments: argparse.Namespace) -> Sweep:
         read_settings(tables, {})
     except InputError as error:
         raise _in_file(config, error) from None
-    planned = plan_run(arguments.target, benchmark, arguments.out, _ROOT)
+    planned = plan_run(arguments.target, benchmark, arguments.out)
     return Sweep([planned], read_settings(tables, limits), providers)
 
 
 def _from_file(arguments: argparse.Namespace) -> Sweep:
     if arguments.target in plugins.names("benchmarks"):
-        raise InputError(f"the benchmark comes first: engine run {arguments.target} [options]")
+        raise InputError(_FIRST)
     config = Path(arguments.target or arguments.config or _CONFIG)
     if config == _CONFIG and not config.exists():
         raise InputError("there is no engine.toml here: name a benchmark, or try `engine init`")
     tables = read_config(config)
-    root = arguments.out.resolve() if arguments.out else _ROOT
+    root = arguments.out.resolve() if arguments.out else None
     os.chdir(config.parent)  # paths in the file are relative to it
     try:
         return plan_sweep(tables, flags.given(arguments), root)

@@ -12,7 +12,7 @@ from typing import get_args
 
 from engine.analysis.items import explanation, has_failed
 from engine.cli.terminal import plain, print_json, say
-from engine.errors import InputError
+from engine.errors import InputError, unknown
 from engine.records import Result, Status
 from engine.storage.saved import SavedRun
 
@@ -45,6 +45,8 @@ def main(arguments: argparse.Namespace) -> int:
                 print_json(result, indent=0 if arguments.json else 2)
             else:
                 print(_line(result))
+        if not count:
+            _refuse_unknown(run, arguments)
     say(f"{count:,} item(s).")
     return 0
 
@@ -54,8 +56,21 @@ def _is_wanted(result: Result, arguments: argparse.Namespace) -> bool:
         (not arguments.failed or has_failed(result))
         and (not arguments.status or result.status in arguments.status)
         and (not arguments.subset or result.subset in arguments.subset)
-        and (not arguments.id or result.id in arguments.id)
+        and (not arguments.id or _is_named(result, arguments.id))
     )
+
+
+def _is_named(result: Result, ids: list[str]) -> bool:
+    """RewardBench puts the subset before a row's own id, and either spelling will do."""
+    return result.id in ids or result.id.removeprefix(f"{result.subset}/") in ids
+
+
+def _refuse_unknown(run: SavedRun, arguments: argparse.Namespace) -> None:
+    subsets = {result.subset for result in run.results() if result.subset}
+    for subset in set(arguments.subset or ()) - subsets:
+        raise unknown("subset", subset, subsets)
+    if arguments.id and not any(_is_named(result, arguments.id) for result in run.results()):
+        raise InputError(f"{run.path} has no item {arguments.id[0]!r}")
 
 
 def _line(result: Result) -> str:

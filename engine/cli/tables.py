@@ -13,6 +13,9 @@ _MOST_SUBSETS = 60
 
 def print_summary(title: str, out: Path, summary: Summary) -> None:
     print(plain(f"{title}  ({out})"), end="\n\n")
+    if not _has_figures(summary):
+        print(_counts(summary))
+        return
     _print_figures("metric", summary.metrics, summary.reference_metrics)
     if 1 < len(summary.subsets) <= _MOST_SUBSETS:
         _print_figures("subset", summary.subsets, summary.reference_subsets)
@@ -59,6 +62,11 @@ def print_forecasts(titles: Sequence[str], forecasts: Sequence[Forecast]) -> Non
     header = ["run", "items to do", "requests", "tokens in, about", "tokens out, at most"]
     print_table([*header, "cost from", "cost up to"], rows)
     print("\nNothing was sent.")
+
+
+def _has_figures(summary: Summary) -> bool:
+    """With no item evaluated, every figure is a zero that says nothing of the model."""
+    return summary.counts.error + summary.counts.not_run < summary.counts.planned
 
 
 def _rank(summary: Summary | None) -> tuple[bool, str, float]:

@@ -1,7 +1,9 @@
 """A run's folder, open for writing."""
 
 import fcntl
+import logging
 import math
+import os
 import shutil
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -16,6 +18,8 @@ from engine.records import Artefacts, Result, Selected
 from engine.storage.journal import BatchEntry, Call, CallCost, PassingJournal, Results, index_calls
 from engine.storage.log import Log, cannot_write, replace_file, replace_json
 from engine.storage.manifest import Manifest, read_manifest
+
+logger = logging.getLogger("engine")
 
 _SIGNS_OF_WORK = ("calls.jsonl", "batches.jsonl", "reservations.jsonl")
 
@@ -136,11 +140,19 @@ class Folder(PassingJournal):
             # A try that got nothing, for a mistyped model say, does not claim the folder.
             if self._has_work():
                 self.manifest.carry_on_from(earlier, self.path)
+                self._tell_of_other_files(earlier)
         elif any(self._size(name) for name in ("results.jsonl", "items.jsonl", "summary.json")):
             raise InputError(f"{self.path} has files that a run would overwrite; use another --out")
         self.save_manifest()
         replace_file(self.path / "items.jsonl", selection.blocks())
         (self.path / "summary.json").unlink(missing_ok=True)
+
+    def _tell_of_other_files(self, earlier: Manifest) -> None:
+        """Other data is allowed, but its summary replaces the last, which may be a surprise."""
+        for name, now in self.manifest.options.items():
+            before = earlier.options.get(name)
+            if before != now and os.path.isfile(str(before)):
+                logger.info("%s was last run with `%s` %s.", self.path, name, before)
 
     def _has_work(self) -> bool:
         results = self.log("results.jsonl").scan(Result)

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from engine.models import Completion
-from engine.records import Artefacts, Result, Selected, Usage
+from engine.records import Artefacts, Result, Selected, Usage, not_run
 from engine.storage.index import Index
 from engine.storage.log import Log
 
@@ -67,7 +67,7 @@ class Results:
 
     def __iter__(self) -> Iterator[Result]:
         for item, _, _ in self._selection.scan(Selected):
-            yield self.get(item) or Result.not_run(item)
+            yield self.get(item) or not_run(item)
 
     def get(self, item: Selected) -> Result | None:
         """The item's last result, if that was for the same input."""

@@ -56,6 +56,8 @@ def read_manifest(folder: Path) -> Manifest:
             raise InputError(f"{folder} has format {found}; upgrade the engine to open it")
         return msgspec.json.decode(content, type=Manifest)
     except OSError as error:
+        if any(folder.glob("*/run.json")):
+            raise InputError(f"{folder} holds several runs: name one, or {folder}/*") from error
         raise InputError(f"{folder} is not a run's folder: run.json: {error.strerror}") from error
     except msgspec.DecodeError as error:
         raise InputError(f"{path} was not written by the engine: {error}") from error

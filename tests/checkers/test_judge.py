@@ -8,6 +8,7 @@ import pytest
 from checkers import Judge
 from checkers.judge.kappa import kappa
 from checkers.judge.verdicts import Choices, Scale
+from checkers.ratings import closing_rating
 from engine import Completion, Engine, InputError
 from tests.support import engine, read_jsonl
 from tests.support.provider import failure, user_text
@@ -224,3 +225,48 @@ async def test_a_column_of_a_kind_that_json_lacks_changes_nothing():
     columns = {"say": ["a"], "at": pyarrow.array([10**18 + 1], pyarrow.timestamp("ns"))}
     pyarrow.parquet.write_table(pyarrow.table(columns), "rows.parquet")
     assert (await run("rows.parquet", choices=["a", "b"])).metrics["score"].value == 1
+
+
+class SaysItsSystem:
+    async def complete(self, request):
+        return Completion(request.messages[0].content)
+
+
+async def test_a_system_message_may_be_a_file_whose_words_may_not_change():
+    options = {"model": SaysItsSystem(), "choices": ["yes", "no"], "system": "system.txt"}
+    with pytest.raises(InputError, match=r"system.txt: cannot be read"):
+        await run([{"say": ""}], **options)
+    Path("system.txt").write_text("yes\r\n", encoding="utf-8-sig")
+    assert (await run([{"say": ""}], **options)).metrics["score"].value == 1
+    assert (await run([{"say": ""}], **options | {"system": "yes"})).metrics["score"].value == 1
+    Path("system.txt").write_text("no")
+    with pytest.raises(InputError, match="whose `prompt` is"):
+        await run([{"say": ""}], **options)
+
+
+@pytest.mark.parametrize(
+    ("say", "options", "message"),
+    [
+        (float("nan"), {"choices": ["a", "b"]}, "is null"),
+        ("a", {"choices": ["a", "b"], "template": "Is {say} so?"}, "write a field as {{ name }}"),
+        ("a", {"schema": {"verdict": "boolean"}}, "anything would fit"),
+    ],
+)
+async def test_what_would_be_judged_to_no_purpose_is_refused(say, options, message):
+    with pytest.raises(InputError, match=message):
+        await run([{"say": say}], **options)
+
+
+async def test_labels_and_choices_as_people_and_data_frames_write_them():
+    Path("rows.csv").write_text("ID,say,human\n7,1,1.0\n8,1,0.0\n")
+    summary = await run("rows.csv", choices=["1,", "0"], label="human")
+    assert summary.metrics["agreement"].value == 0.5
+    assert {result["id"] for result in read_jsonl("run/results.jsonl")} == {"7", "8"}
+
+
+@pytest.mark.parametrize(
+    ("reply", "rating"),
+    [("I give it 3 or 4", None), ("A solid 7,5", 7.5), ("<r>8/10</r>", 8), ("It is .5", None)],
+)
+def test_a_closing_number_is_read_as_rewardbench_reads_it(reply, rating):
+    assert Scale(1, 10).read(reply) == closing_rating(reply, 1, 10) == rating

@@ -74,6 +74,7 @@ def test_a_bad_later_run_stops_the_sweep_before_any_request(provider):
         (RUN + "[run.matrix]\nsead = [1]", "did you mean `seed`?"),
         (RUN + "[run.matrix]\nseed = 1", "takes a list"),
         (RUN + "limit = -1", "`limit` cannot be -1"),
+        (RUN + "n_concurrent = 3", "put it above the first [[run]]"),
         (RUN + RUN, "would share"),
         ("n_concurent = 3\n" + RUN, "did you mean `n_concurrent`?"),
         (
@@ -102,6 +103,10 @@ def test_a_mistake_in_the_file_is_named(capsys, config, message):
         ("rnu", "invalid choice"),
         ("run rewardbnch", "did you mean `rewardbench`?"),
         ("run --json ifeval", "the benchmark comes first"),
+        ("run --limit 2 rewardbench --model m", "the benchmark comes first"),
+        ("run rewardbench --model openai/m", "add -gen"),
+        ("run rewardbench --model gpt-4.1", "add -gen"),
+        ("run featurebench -p .", "is a folder"),
         ("run rewardbench-gen --modle x", "did you mean --model?"),
         ("run rewardbench-gen --n-concurrent 0", "`n_concurrent` cannot be '0'"),
         ("run rewardbench-gen --temperature inf", "finite"),
@@ -205,3 +210,48 @@ def test_doctor_says_how_to_fix_what_is_wrong():
             assert (checked.returncode, finding in checked.stdout) == (status, True)
     assert "set OPENAI_API_KEY" in checked.stdout
     assert re.search(r"-- +docker", checked.stdout)
+
+
+def test_out_takes_in_the_runs_that_name_their_own_folder(capsys):
+    write_jsonl("pairs.jsonl", pairs(2))
+    run = RUN.replace("-gen", "") + 'model = "baseline/length"\n'
+    Path("engine.toml").write_text(f'{run}out = "runs/mine"\n{run}seed = 1')
+    assert engine("run", "--out", "other").returncode == 0
+    assert len(list(Path("other").glob("*/summary.json"))) == 2
+    assert Path("other/mine").is_dir()
+    assert not Path("runs").exists()
+    assert main(["report", "other"]) == 2
+    assert "other/*" in capsys.readouterr().err
+
+
+def test_a_wrong_address_is_shown_and_no_figure_is(provider):
+    write_jsonl("pairs.jsonl", pairs(2))
+    provider.respond = lambda body: failure(404)
+    stopped = engine(*judge_command(provider, "--base-url", provider.root))
+    assert f"{provider.root}/chat/completions, and most base URLs end in /v1" in stopped.stderr
+    assert "accuracy" not in stopped.stdout
+
+
+def test_other_data_in_the_same_folder_is_remarked_on():
+    for name in ("a.jsonl", "b.jsonl"):
+        command = ["--model", "baseline/length", "--dataset", write_jsonl(name, pairs(2))]
+        said = engine("run", "rewardbench", *command, "--out", "run").stderr
+    assert re.search(r"last run with `dataset` \S+/a.jsonl", said)
+
+
+def test_show_finds_a_rows_own_id_and_names_what_the_run_lacks(capsys):
+    write_jsonl("pairs.jsonl", pairs(2))
+    engine(
+        "run", "rewardbench", "--model", "baseline/length", "--dataset", "pairs.jsonl", "-o", "r"
+    )
+    assert main(["show", "r", "--id", "1", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["id"] == "s/1"
+    assert main(["show", "r", "--id", "7"]) == main(["show", "r", "--subset", "ss"]) == 2
+    assert "did you mean `s`?" in capsys.readouterr().err
+    assert main(["show", "r", "--subset", "s", "--failed"]) == 0
+
+
+def test_a_dry_run_refuses_an_empty_file_as_a_real_one_does():
+    Path("pairs.jsonl").touch()
+    command = ["--model", "baseline/length", "--dataset", "pairs.jsonl", "--dry-run"]
+    assert engine("run", "rewardbench", *command).returncode == 2

@@ -12,7 +12,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from checkers import RewardBench
+from checkers import RewardBench, RewardBench2
 from engine import Engine, InputError
 from tests.support import engine, pairs
 from tests.support.judging import judge_command
@@ -71,6 +71,9 @@ FILES = {
     "a.csv": as_csv(),
     "semicolons.csv": as_csv(";") + b";;;;\r\n",
     "spaced.csv": as_csv().replace(b",s", b", s").replace(b",4,", b", 4, "),
+    "capitals.csv": as_csv().replace(b"id,subset,prompt,chosen", b"ID,Subset,Prompt,Chosen"),
+    "excel.csv": as_csv(";").replace(b"id;", b"sep=;\r\nid;", 1),
+    "float-ids.csv": as_csv().replace(b"\n2,", b"\n2.0,"),
     "a.tsv": as_csv("\t"),
     "a.parquet": as_parquet(),
 }
@@ -99,7 +102,16 @@ BAD_FILES = {
         rb'{"prompt": "p", "chosen": "\ud83d", "rejected": "r"}',
         "half.jsonl:1: .*surrogate",
     ),
-    "case.csv": (b"Prompt,Chosen,Rejected\na,b,c", "case.csv:2: .*the row has: 'Prompt', 'Chosen'"),
+    "names.csv": (b"Prompt,Good,Bad\na,b,c", "names.csv:2: .*the row has: 'prompt', 'Good'"),
+    "turns.csv": (
+        b"prompt,chosen,rejected\np,\"[{'role': 'assistant', 'content': 'a'}]\",r",
+        "turns.csv:2: .*messages as text",
+    ),
+    "version2.jsonl": (jsonl([{**ROWS[0], "chosen": ["a"]}]), "version2.jsonl:1: .*rewardbench2"),
+    "frame.json": (b'{"chosen": {"0": "a"}, "rejected": {"0": "b"}}', 'orient="records"'),
+    "table.txt": (as_csv(), "table.txt:1: .*must end in .csv"),
+    "book.xlsx": (b"PK", "save its sheet as CSV"),
+    "data\new.jsonl": (None, "single quotes"),
     "total.csv": (b"id,prompt,chosen,rejected\n1,a,b,c\nTotal,,,", "total.csv:3: .*are all empty"),
     "ragged.csv": (b"prompt,chosen,rejected\na,b,c,d", "ragged.csv:2: has 4 cells"),
     "quote.csv": (b'prompt,chosen,rejected\n"a,b,c\nd,e,f', "quote.csv:2: not valid CSV"),
@@ -131,3 +143,25 @@ def test_a_bad_last_row_is_found_before_any_request(provider):
     assert refused.returncode == 2
     assert refused.stderr == "engine: pairs.jsonl:3001: Object missing required field `chosen`\n"
     assert not provider.bodies
+
+
+@pytest.mark.parametrize("cell", ["['41', '48']", "['41' '48']", '["41", "48"]'])
+async def test_lists_that_a_table_has_flattened_are_not_scored_as_text(cell):
+    with Path("rows.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["prompt", "chosen", "rejected"], ["p", "['42']", cell]])
+    with pytest.raises(InputError, match=r"rows.csv:2: `rejected` holds a list as text"):
+        await Engine().run(RewardBench2(model="baseline/length", dataset="rows.csv"))
+
+
+@pytest.mark.parametrize("kind", [RewardBench, RewardBench2])
+async def test_a_data_frame_is_told_how_to_give_its_rows(kind):
+    frame = pyarrow.Table.from_pylist(ROWS).to_pandas()
+    with pytest.raises(InputError, match="to_dict"):
+        await Engine().run(kind(model="baseline/length", dataset=frame))
+
+
+async def test_a_generator_that_is_used_up_is_no_complete_run():
+    benchmark = RewardBench(model="baseline/length", dataset=iter(ROWS))
+    assert (await Engine().run(benchmark)).counts.scored == 2
+    with pytest.raises(InputError, match="no rows"):
+        await Engine().run(benchmark)

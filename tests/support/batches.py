@@ -39,6 +39,15 @@ class BatchProvider(Provider):
     def sizes(self):
         return [batch["size"] for batch in self.batches]
 
+    def holds(self, name, replies):
+        """Have a finished OpenAI batch, with these texts by key, as if from an earlier day."""
+        lines = [
+            {"custom_id": key, "response": {"status_code": 200, "body": completion(text)}}
+            for key, text in replies.items()
+        ]
+        self._store(name, lines)
+        self.batches.append({"id": name, "size": len(lines), "metadata": None, "at": time.time()})
+
     async def _upload(self, request):
         form = await request.post()
         assert form["purpose"] == "batch"

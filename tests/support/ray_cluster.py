@@ -62,6 +62,9 @@ class RayCluster:
     def kill_node(self, node):
         self._ask("kill", node=node)
 
+    def kill_head(self):
+        self._ask("kill_head")
+
     def actors(self):
         """Those that are alive or waiting to start, each with its `pid`, `node` and `state`."""
         return self._ask("actors")

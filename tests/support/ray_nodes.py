@@ -39,6 +39,9 @@ def main():
     def kill(node):
         cluster.remove_node(nodes.pop(node), allow_graceful=False)
 
+    def kill_head():
+        cluster.head_node.kill_gcs_server()
+
     def actors():
         table = cluster.global_state.actor_table(None).values()
         return [
@@ -47,7 +50,7 @@ def main():
             if actor["State"] != "DEAD"
         ]
 
-    commands = {"add": add, "kill": kill, "actors": actors}
+    commands = {"add": add, "kill": kill, "kill_head": kill_head, "actors": actors}
     try:
         for line in sys.stdin:
             name, arguments = json.loads(line)

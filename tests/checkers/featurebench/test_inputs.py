@@ -70,7 +70,8 @@ async def test_attempts_as_tables_write_them():
     row = task("image", "a")
 
     async def attempts(*written):
-        predictions = [{"instance_id": row["instance_id"], "n_attempt": each} for each in written]
+        named = {"instance_id": row["instance_id"], "model_patch": ""}
+        predictions = [{**named, "n_attempt": each} for each in written]
         return [item.attempt for item in await items([row], predictions)]
 
     assert await attempts(2.0, "3", float("nan"), None, "") == [2, 3, 1, 1, 1]
@@ -188,3 +189,15 @@ async def test_a_broken_file_beside_the_predictions_is_named(name):
     Path(name).write_text("{")
     with pytest.raises(InputError, match=name):
         await items([], [])
+
+
+async def test_a_file_in_which_no_row_has_a_patch_is_not_a_score_of_0():
+    row = task("image", "a")
+    with pytest.raises(InputError, match="no row has the field `model_patch`"):
+        await items([row], [{"instance_id": row["instance_id"], "patch": "diff"}])
+
+
+async def test_a_list_of_ids_as_windows_saves_it():
+    rows = [task("image", name) for name in "ab"]
+    Path("IDS.TXT").write_text(f"{rows[1]['instance_id']} \r\n\r\n", encoding="utf-8-sig")
+    assert [item.redo for item in await items(rows, force_rerun=["IDS.TXT"])] == [False, True]

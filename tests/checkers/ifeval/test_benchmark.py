@@ -276,3 +276,16 @@ def test_a_large_run_takes_a_scripts_own_rules_to_other_processes(tmp_path):
     (tmp_path / "script.py").write_text(UNGUARDED)
     done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True)
     assert (done.stdout, done.stderr) == (f"started\n{2490 / 2500}\n", "")
+
+
+async def test_a_prompts_exact_words_outrank_a_key_that_is_off_by_one():
+    said = ["No commas.", "One, two.", "None here."]
+    saved = [{"key": n, "prompt": f"P{n + 1}", "response": text} for n, text in enumerate(said)]
+    await run("run", dataset=[prompt(n) for n in (1, 2, 3)], responses=saved)
+    results = sorted(read_jsonl("run/results.jsonl"), key=lambda result: result["id"])
+    assert [result["detail"]["response"] for result in results] == said
+
+
+async def test_keys_that_a_data_frame_made_fractions(tmp_path):
+    (saved := tmp_path / "responses.csv").write_text("Key,Response\n1.0,No commas.\n")
+    assert (await run(dataset=[prompt(1)], responses=saved)).metrics["prompt_strict"].value == 1

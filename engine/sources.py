@@ -1,0 +1,73 @@
+"""The source port: which plug-in reads a data set, and what it yields."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from msgspec import Struct
+
+from engine import plugins
+from engine.errors import InputError
+from engine.files import BACKSLASH_ADVICE
+
+RawRow: TypeAlias = tuple[str, str | Mapping[str, Any]]
+"""Where the row is, and its JSON text or its fields."""
+
+MAX_LINE = 32 * 2**20
+
+_COMPRESSED = {".gz", ".bz2", ".xz", ".zst"}
+_FORMATS = {"jsonl": "json", "ndjson": "json", "tsv": "csv", "pq": "parquet"}
+_WORKBOOKS = {"xlsx", "xlsm", "xls", "ods", "numbers"}
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+
+
+class Location(Struct, kw_only=True):
+    """What a source is asked to read. It fills in the last two fields, which only it can know."""
+
+    name: str
+    columns: Collection[str] = ()
+    """The names that the reader knows. A table's header may write them in another case."""
+    split: str | None = None
+    file: str | None = None
+    """One file of a Hub set, to be read instead of its splits."""
+    revision: str | None = None
+    token: str | bool | None = None
+    endpoint: str | None = None
+    commit: str | None = None
+    all_text: bool = False
+    """The format has no types, so numbers and booleans arrive spelt out."""
+
+
+def raw_rows(location: Location) -> Iterator[RawRow]:
+    try:
+        yield from plugins.load("sources", _source_of(location))(location)
+    except (OSError, EOFError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{location.name}: cannot be read: {reason}") from error
+
+
+def _source_of(location: Location) -> str:
+    path = Path(location.name).expanduser()
+    suffix = (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix
+    extension = suffix.lower().lstrip(".")
+    source = _FORMATS.get(extension, extension)
+    is_known = source in plugins.names("sources")
+    if source in _WORKBOOKS:
+        raise InputError(f"{path}: a workbook cannot be read; save its sheet as CSV UTF-8")
+    if not path.exists():
+        if is_known or not _HUB_ID.fullmatch(location.name):
+            raise _no_such_file(location.name)
+        return "hub"
+    location.name = str(path)
+    if path.is_dir():
+        return "hub"
+    if not path.is_file():
+        raise InputError(f"{path}: is a pipe, and input is read twice; save it to a file first")
+    return source if is_known else "json"
+
+
+def _no_such_file(name: str) -> InputError:
+    if name.isprintable():
+        return InputError(f"{name}: no such file")
+    return InputError(f"{name!r}: no such file; {BACKSLASH_ADVICE}")
