@@ -1,10 +1,14 @@
 """A judge sweep beside its peers, and under load. Name parts to run only those."""
 
 import json
+import os
 import statistics
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
+
+import trustme
 
 from benchmarks_perf.measure import ENGINE, PEER_PYTHON, ROOT, Measured, measure, report
 from benchmarks_perf.pairs import write_pairs
@@ -15,14 +19,11 @@ IN_FLIGHT = 256
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 
 
-def sweep(
-    folder: Path, count: int, in_flight: int, behaviour: Behaviour, login: str = ""
-) -> tuple[Measured, Tally]:
+def sweep(folder: Path, count: int, in_flight: int, behaviour: Behaviour) -> tuple[Measured, Tally]:
     """The real command, with its journal and progress. Every item must be scored."""
     dataset = write_pairs(folder, count)
     with serving(behaviour) as url, tempfile.TemporaryDirectory(dir=folder) as out:
-        command = [ENGINE, "run", "rewardbench-gen", "--model", "openai/judge", "--base-url"]
-        command.append(url.replace("//", f"//{login}"))
+        command = [ENGINE, "run", "rewardbench-gen", "--model", "openai/judge", "--base-url", url]
         run = measure(
             [*command, "--dataset", dataset, "--n-concurrent", in_flight, "-o", out, "--json"]
         )
@@ -31,9 +32,9 @@ def sweep(
         return run, tally_of(url)
 
 
-def peer(folder: Path, script: str, count: int) -> Measured:
+def peer(folder: Path, script: str, count: int, behaviour: Behaviour) -> Measured:
     dataset, path = write_pairs(folder, count), ROOT / "benchmarks_perf/peers" / script
-    with serving(Behaviour()) as url, tempfile.TemporaryDirectory(dir=folder) as out:
+    with serving(behaviour) as url, tempfile.TemporaryDirectory(dir=folder) as out:
         run = measure([PEER_PYTHON, path, url, dataset, f"{out}/results", IN_FLIGHT], OFFLINE)
         if tally_of(url).requests < count:
             raise SystemExit(f"{script} did not send every request")
@@ -41,31 +42,39 @@ def peer(folder: Path, script: str, count: int) -> Measured:
 
 
 def floor(folder: Path) -> None:
+    beside_the_bare_loop(folder, Behaviour(), "")
+
+
+def tls(folder: Path) -> None:
+    """As hosted providers are reached."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    with patch.dict(os.environ, SSL_CERT_FILE=str(folder / "ca.pem")):
+        beside_the_bare_loop(folder, Behaviour(authority=authority), " over TLS")
+
+
+def beside_the_bare_loop(folder: Path, behaviour: Behaviour, how: str) -> None:
     turns = [
-        (sweep(folder, PAIRS, IN_FLIGHT, Behaviour())[0], peer(folder, "bare_loop.py", PAIRS))
+        (
+            sweep(folder, PAIRS, IN_FLIGHT, behaviour)[0],
+            peer(folder, "bare_loop.py", PAIRS, behaviour),
+        )
         for _ in range(5)
     ]
-    ours, bare = (
-        statistics.median(run.seconds for run in runs) for runs in zip(*turns, strict=True)
-    )
-    cpu = [statistics.median(run.cpu_seconds for run in runs) for runs in zip(*turns, strict=True)]
-    report("engine, 20,000 pairs, median of 5", f"{ours:.2f} s, {cpu[0]:.2f} s of CPU")
-    report("bare aiohttp loop, median of 5", f"{bare:.2f} s, {cpu[1]:.2f} s of CPU")
-    report("engine / bare loop (at most 1.25, aim 0.8)", f"{ours / bare:.2f}", ours / bare <= 1.25)
-
-
-def threaded(folder: Path) -> None:
-    """An address with a login goes through pyreqwest, as one with TLS or a proxy does."""
-    ours = min(sweep(folder, PAIRS, IN_FLIGHT, Behaviour(), "a:b@")[0].seconds for _ in range(2))
-    bare = min(peer(folder, "bare_loop.py", PAIRS).seconds for _ in range(2))
-    report("engine through pyreqwest / bare loop", f"{ours:.2f} / {bare:.2f} s = {ours / bare:.2f}")
+    medians = []
+    for name, runs in zip(("engine", "bare aiohttp loop"), zip(*turns, strict=True), strict=True):
+        medians.append(statistics.median(run.seconds for run in runs))
+        cpu = statistics.median(run.cpu_seconds for run in runs)
+        report(f"{name}{how}, median of 5", f"{medians[-1]:.2f} s, {cpu:.2f} s of CPU")
+    ratio = medians[0] / medians[1]
+    report(f"engine / bare loop{how} (at most 1.25, aim 0.8)", f"{ratio:.2f}", ratio <= 1.25)
 
 
 def peers(folder: Path) -> None:
     scripts = {"sdk_script.py": PAIRS, "lm_eval_sweep.py": PAIRS, "inspect_sweep.py": 2_000}
     for script, count in scripts.items():
         ours = sweep(folder, count, IN_FLIGHT, Behaviour())[0].seconds
-        theirs = peer(folder, script, count).seconds
+        theirs = peer(folder, script, count, Behaviour()).seconds
         figure = f"{theirs:.1f} / {ours:.2f} s = {theirs / ours:.1f}"
         report(f"{script} / engine, {count:,} pairs (at least 10)", figure, theirs / ours >= 10)
 
@@ -115,8 +124,7 @@ def startup(folder: Path) -> None:
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part
-        for part in (floor, threaded, peers, scaling, memory, quota, faults, startup)
+        part.__name__: part for part in (floor, tls, peers, scaling, memory, quota, faults, startup)
     }
     with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[1:] or parts:

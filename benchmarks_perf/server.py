@@ -5,6 +5,7 @@ import multiprocessing
 import random
 import re
 import socket
+import ssl
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from typing import cast
 
 import msgspec
+import trustme
 import uvloop
 
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
@@ -58,6 +60,8 @@ class Behaviour:
     quota: float | None = None
     """Requests a second, from a bucket that holds one second's worth. Nothing announces it."""
     failing: float = 0.0
+    authority: trustme.CA | None = None
+    """With one, the server speaks TLS."""
 
 
 class Tally(msgspec.Struct):
@@ -124,7 +128,13 @@ class _Connection(asyncio.Protocol):
 
 async def _serve(listener: socket.socket, behaviour: Behaviour) -> None:
     state, loop = _State(behaviour), asyncio.get_running_loop()
-    server = await loop.create_server(lambda: _Connection(state), sock=listener, backlog=4096)
+    context = None
+    if behaviour.authority:
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        behaviour.authority.issue_cert("127.0.0.1").configure_cert(context)
+    server = await loop.create_server(
+        lambda: _Connection(state), sock=listener, backlog=4096, ssl=context
+    )
     await server.serve_forever()
 
 
@@ -136,7 +146,8 @@ def serving(behaviour: Behaviour) -> Iterator[str]:
         process = fork.Process(target=lambda: uvloop.run(_serve(listener, behaviour)), daemon=True)
         process.start()
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+            scheme = "https" if behaviour.authority else "http"
+            yield f"{scheme}://127.0.0.1:{listener.getsockname()[1]}/v1"
         finally:
             process.kill()
             process.join()
