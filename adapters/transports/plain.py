@@ -6,6 +6,7 @@ on the loop, and leaves the parsing to llhttp.
 """
 
 import asyncio
+import math
 from collections import defaultdict, deque
 from collections.abc import Mapping
 from time import monotonic
@@ -29,16 +30,36 @@ class _Connection(asyncio.Protocol):
         self._headers: dict[bytes, bytes] = {}
         self._body: list[bytes] = []
         self._received = 0
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._next_look = math.inf
         self.idle_since = 0.0
         self.is_open = True
 
-    def send(self, request: bytes, reply: asyncio.Future[Reply]) -> None:
-        self._reply, self._received = reply, 0
+    def send(self, request: bytes, timeout: float) -> asyncio.Future[Reply]:
+        self._reply = reply = self._loop.create_future()
+        self._received, self._timeout, self._deadline = 0, timeout, monotonic() + timeout
+        if self._deadline < self._next_look:
+            self._look_at_the_time()
         self._transport.write(request)
+        return reply
+
+    def _look_at_the_time(self) -> None:
+        """One timer serves many exchanges, as setting and cancelling one each time is costly."""
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._next_look = None, math.inf
+        if self._reply and (left := self._deadline - monotonic()) > 0:
+            self._timer = self._loop.call_later(left, self._look_at_the_time)
+            self._next_look = self._deadline
+        elif self._reply:
+            self.close(Fault.timed_out(self._timeout))
 
     def close(self, fault: Fault | None = None) -> None:
         self.is_open = False
         self._transport.abort()
+        if self._timer:
+            self._timer.cancel()
         if fault and self._reply and not self._reply.done():
             self._reply.set_exception(fault)
 
@@ -97,16 +118,11 @@ class PlainTransport:
     ) -> Reply:
         request = b"%bcontent-length: %d\r\n\r\n%b" % (self._head(url, headers), len(body), body)
         connection = self._reuse(url) or await self._connect(url)
-        loop = asyncio.get_running_loop()
-        deadline = loop.call_later(timeout, _time_out, connection, timeout)
         try:
-            connection.send(request, pending := loop.create_future())
-            reply: Reply = await pending
+            reply = await connection.send(request, timeout)
         except BaseException:
             connection.close()
             raise
-        finally:
-            deadline.cancel()
         connection.idle_since = monotonic()
         self._idle[url].append(connection)
         return reply
@@ -148,7 +164,3 @@ class PlainTransport:
         if not connection.is_open:
             raise Fault("broken", "the request failed: the connection was closed")
         return connection
-
-
-def _time_out(connection: _Connection, timeout: float) -> None:
-    connection.close(Fault.timed_out(timeout))

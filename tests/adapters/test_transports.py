@@ -135,3 +135,13 @@ def test_the_proxy_variables_are_honoured(provider, monkeypatch, bypassed):
         assert engine(*judge_command(provider)).returncode == 0
     assert proxy.paths == ([] if bypassed else [f"{provider.url}/chat/completions"] * 2)
     assert len(provider.bodies) == (2 if bypassed else 0)
+
+
+async def test_each_exchange_on_a_kept_connection_has_its_own_deadline(transport, provider):
+    url = f"{provider.url}/chat/completions"
+    provider.respond = lambda body: "hi"
+    await transport.post(url, {}, b"{}", 2)
+    provider.delay = 2.2  # past the first exchange's deadline
+    assert (await transport.post(url, {}, b"{}", 600)).status == 200
+    with pytest.raises(Fault, match=r"no reply within 0.1 s"):
+        await transport.post(url, {}, b"{}", 0.1)
