@@ -1,4 +1,4 @@
-"""What benchmarks and models must keep to. A breach is named before it reaches a run's files."""
+"""What a benchmark must keep to. A breach is named before it can reach a run's files."""
 
 import inspect
 import numbers
@@ -8,8 +8,7 @@ import msgspec
 
 from engine.benchmark import Benchmark
 from engine.data import as_plain
-from engine.errors import InputError, ItemError
-from engine.models import Completion
+from engine.errors import InputError
 from engine.records import Item, Outcome, Scores, Status
 
 _STATUSES = frozenset(get_args(Status)) - {"not_run"}
@@ -42,16 +41,6 @@ def check_item(item: object) -> None:
     names = (item.id, item.subset or "", item.group or "")
     if not (type(item.attempt) is int and all(map(isinstance, names, (str, str, str)))):
         raise InputError(f"an Item's `id`, `subset` and `group` are strings, unlike {names!r}")
-
-
-def check_completion(reply: object) -> Completion:
-    if not isinstance(reply, Completion):
-        raise InputError(
-            f"a model's `complete` must return a Completion, not {type(reply).__name__}"
-        )
-    if not isinstance(reply.text, str):
-        raise ItemError(f"the model's reply has no text, but {reply.text!r}")
-    return reply
 
 
 def check_outcome(outcome: object) -> Outcome:

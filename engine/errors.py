@@ -1,13 +1,9 @@
 """The exception tree. Each class says how far a failure reaches: the input, an item or the run."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from engine.records import Summary
+from engine.records import Summary
 
 
 class EngineError(Exception):

@@ -12,8 +12,9 @@ from engine import options
 from engine.benchmark import Benchmark
 from engine.contract import check_benchmark, check_item
 from engine.data import Data
+from engine.digests import digest
 from engine.errors import InputError
-from engine.records import Item, Result, Selected, digest
+from engine.records import Item, Result, Selected
 from engine.storage.journal import Journal
 from engine.storage.log import Log
 

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.calls.senders import Sender
+from engine.digests import digest
 from engine.errors import ItemError
 from engine.models import (
     Assessment,
@@ -17,7 +18,7 @@ from engine.models import (
     JointRewardModel,
     RewardModel,
 )
-from engine.records import FREE, Selected, digest
+from engine.records import FREE, Selected
 from engine.sandbox import Sandbox
 from engine.scheduling.cpu import CpuPool
 from engine.storage.index import Index

@@ -3,27 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, Generic, Literal, TypeVar
 
-import msgspec
 from msgspec import Struct, field
-from xxhash import xxh3_128_hexdigest
-
-from engine.errors import InputError
 
 T = TypeVar("T")
 
 Status = Literal["scored", "unreadable", "truncated", "error", "not_run"]
-
-_canonical = msgspec.json.Encoder(order="deterministic").encode
-
-
-def digest(value: object, origin: str = "the input") -> str:
-    """A name for a JSON-like value that is the same in every process and release."""
-    try:
-        return xxh3_128_hexdigest(_canonical(value))
-    except UnicodeError:
-        raise InputError(f"{origin}: holds half of a character (a lone surrogate)") from None
-    except TypeError as error:
-        raise InputError(f"{origin}: must be made of JSON's kinds of value: {error}") from None
 
 
 class Usage(Struct, frozen=True, gc=False):

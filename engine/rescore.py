@@ -12,11 +12,12 @@ from engine import intake, options, plugins
 from engine.benchmark import Benchmark
 from engine.calls.senders import Record
 from engine.data import Data
+from engine.digests import digest
 from engine.errors import InputError, ItemError
 from engine.evaluator import Evaluator
 from engine.models import ChatRequest, Completion, Message
 from engine.ports import OpenChat, Outlets
-from engine.records import Item, Summary, digest
+from engine.records import Item, Summary
 from engine.scheduling.cpu import open_cpu_pool
 from engine.scheduling.window import Window
 from engine.storage.folder import Folder

@@ -1,5 +1,6 @@
 """The sandbox port: throwaway containers, for any benchmark that runs code."""
 
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol
@@ -74,3 +75,8 @@ class SandboxSpec(Struct, frozen=True, kw_only=True):
     slots: Share
     gpus: GpuPool
     settings: Mapping[str, Any]
+
+
+def names_registry(image: str) -> bool:
+    """Whether the name starts with a host. Docker takes any other to be on docker.io."""
+    return bool(re.match(r"(localhost|[^/]*[.:][^/]*)/", image))

@@ -12,11 +12,11 @@ from msgspec import Struct
 from engine import options, plugins
 from engine.benchmark import Benchmark
 from engine.core import Engine
+from engine.digests import digest
 from engine.errors import InputError
 from engine.files import read_toml
 from engine.models import Provider
 from engine.options import Count, Option, Positive
-from engine.records import digest
 
 _RUNS = Path("runs")
 _MOST_RUNS = 1000

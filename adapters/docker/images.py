@@ -12,11 +12,11 @@ from aiodocker import Docker, DockerError
 from adapters.docker.daemon import NOT_FOUND, explained
 from adapters.docker.logins import login_for
 from engine.errors import ItemError
+from engine.sandbox import names_registry
 
 log = logging.getLogger("engine")
 
 _NAME = re.compile(r"\w[\w.:-]*(/\w[\w.:-]*)*(@\w+:\w+)?", re.ASCII)
-_HAS_REGISTRY = re.compile(r"(localhost|[^/]*[.:][^/]*)/")
 _PULLS_AT_ONCE = 3
 _LONGEST_SILENCE = 900.0
 _NOTICE_EVERY = 15.0
@@ -34,7 +34,7 @@ class Images:
     async def ensure(self, image: str) -> None:
         if not _NAME.fullmatch(image):
             raise ItemError(f"{image!r} is not the name of an image")
-        image = image if _HAS_REGISTRY.match(image) else f"docker.io/{image}"
+        image = image if names_registry(image) else f"docker.io/{image}"
         async with self._turns[image]:
             if image not in self._failures:
                 self._failures[image] = await self._fetch(image)

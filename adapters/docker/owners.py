@@ -10,7 +10,7 @@ from aiodocker import Docker, DockerError
 from aiodocker.utils import clean_filters
 
 from adapters.docker.daemon import NOT_FOUND
-from engine.records import digest
+from engine.digests import digest
 from engine.tasks import gather
 
 MACHINE = "async-eval-engine.machine"

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Meta, Struct, field
 
 from engine.data import Row
+from engine.sandbox import names_registry
 
 T = TypeVar("T")
 
@@ -18,7 +19,6 @@ _SIZE = r"^(\d+(?:\.\d+)?) ?([kKmMgGtT]?)(?:i?[bB])?$"
 _ID = re.compile(r"[^/\\\x00-\x1f]+\.lv[12]")
 _LONGEST_FILE_NAME = 255
 _IMAGE = re.compile(r"\w[\w.:/@-]*", re.ASCII)
-_HAS_REGISTRY = re.compile(r"(localhost|[^/]*[.:][^/]*)/")
 _VARIABLE = re.compile(r"(-ee?) +([^=\s]+) *=(.*)", re.DOTALL)
 _COMMAND = "pytest -rA -p no:cacheprovider --color=no"
 _OWN_COMMANDS = {"pydantic/pydantic": "pytest -rA -v --color=no"}
@@ -150,7 +150,7 @@ def _image(row: Row[TaskRow]) -> str:
         raise row.error(f"`image_name` must name an image, not {name or old_name!r}")
     image = image.removeprefix("docker.io/")
     prefix = os.environ.get("FEATUREBENCH_IMAGE_PREFIX", "").strip(" /").lower()
-    return image if _HAS_REGISTRY.match(image) else f"{prefix or 'docker.io'}/{image}"
+    return image if names_registry(image) else f"{prefix or 'docker.io'}/{image}"
 
 
 def _gpus(arguments: _RunArguments) -> int:

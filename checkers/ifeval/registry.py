@@ -13,8 +13,8 @@ from checkers.ifeval.examples import InputExample
 from checkers.ifeval.languages import BaseLanguageProcessor, EnglishProcessor
 from checkers.ifeval.rules import STANDARD, Rule, refuse_contradiction
 from checkers.ifeval.russian import ReferenceRussian, RussianProcessor
+from engine.digests import digest
 from engine.errors import InputError, unknown
-from engine.records import digest
 
 R = TypeVar("R", bound=Rule)
 

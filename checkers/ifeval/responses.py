@@ -10,7 +10,7 @@ from msgspec import UNSET, Struct, UnsetType
 
 from checkers.ifeval.examples import Key
 from engine.data import Row, is_null
-from engine.records import digest
+from engine.digests import digest
 from engine.storage.index import filling, scratch_database
 
 _TEXT_PER_HOP = 2**20

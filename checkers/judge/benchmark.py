@@ -16,11 +16,12 @@ from checkers.judge.verdicts import Choices, Kind, Scale
 from checkers.panel import Panel, undecided
 from engine.benchmark import Needs
 from engine.data import Data, Row, as_json_values, is_null
+from engine.digests import digest
 from engine.errors import InputError
 from engine.models import Completion, Message
 from engine.options import Option
 from engine.ports import Ports
-from engine.records import Estimate, Item, Outcome, Result, Scores, digest
+from engine.records import Estimate, Item, Outcome, Result, Scores
 from engine.stats import Sample, pooled
 from engine.tasks import gather
 

@@ -13,8 +13,8 @@ from msgspec import Meta, Struct
 
 from checkers.rewardbench.eval_configs import load_yaml
 from checkers.rewardbench.flags import as_flags
+from engine.digests import digest
 from engine.errors import InputError
-from engine.records import digest
 from engine.storage.log import cannot_write
 
 _PLACEHOLDER = re.compile("<.*>")

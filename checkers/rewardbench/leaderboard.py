@@ -14,7 +14,8 @@ import msgspec
 from msgspec import Struct
 
 from engine.benchmark import Finished
-from engine.records import Result, Summary, digest
+from engine.digests import digest
+from engine.records import Result, Summary
 from engine.storage.log import replace_file
 
 Rows = Iterable[Mapping[str, Any]]

@@ -7,8 +7,9 @@ from typing import Any, TypeVar, cast
 from msgspec import Struct, field
 
 from engine.data import Data, Dataset, Row
+from engine.digests import digest
 from engine.models import Message
-from engine.records import Item, digest
+from engine.records import Item
 
 CORE_SET = "allenai/reward-bench"
 PRIOR_SETS = "allenai/pref-test-sets"

@@ -9,9 +9,10 @@ from checkers.panel import decide, plurality, undecided
 from checkers.rewardbench.judges import Judge
 from checkers.rewardbench.pairs import Contest
 from checkers.rewardbench.wording import Order, Wording
+from engine.digests import digest
 from engine.models import Completion
 from engine.ports import Ports
-from engine.records import Item, Outcome, digest
+from engine.records import Item, Outcome
 from engine.tasks import gather
 
 Seats = Sequence[tuple[int, Judge]]

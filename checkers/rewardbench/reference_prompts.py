@@ -9,9 +9,9 @@ from typing import Any
 
 from checkers.rewardbench.pairs import Contest
 from checkers.rewardbench.wording import Modifier, Order, Template, Wording, turns
+from engine.digests import digest
 from engine.errors import InputError, describe
 from engine.models import Message
-from engine.records import digest
 
 _MODULES = ("generative.py", "generative_v2.py")
 # Of the templates in release 0.1.4, which are also those of commit 05a9005.

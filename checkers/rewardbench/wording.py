@@ -6,9 +6,9 @@ from typing import Literal
 from msgspec import Struct
 
 from checkers.rewardbench.pairs import Contest
+from engine.digests import digest
 from engine.errors import InputError
 from engine.models import Message
-from engine.records import digest
 
 Modifier = Literal["none", "prometheus", "Con-J", "offsetbias", "Atla", "gemini", "RISE-Judge"]
 GENERAL: tuple[Modifier, ...] = ("none", "gemini")

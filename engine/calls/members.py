@@ -14,10 +14,10 @@ from engine.calls.routing import Route, family_of, route
 from engine.calls.wire import Api
 from engine.chat_benchmark import ChatBenchmark
 from engine.contract import is_plain_function
+from engine.digests import digest
 from engine.errors import InputError
 from engine.models import ChatModel, ModelSpec, Provider, RewardModel
 from engine.options import label
-from engine.records import digest
 from engine.scheduling.gpus import GpuShare
 from engine.secrets import without_credentials
 from engine.shared import Shared

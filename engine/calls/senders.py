@@ -12,9 +12,8 @@ from engine.calls.budget import Budget, Reservation, with_firm_cap, worst_usage
 from engine.calls.prices import Price
 from engine.calls.retries import Health, Retries
 from engine.calls.wire import Fault
-from engine.contract import check_completion
 from engine.control import Control
-from engine.errors import EngineError, ItemError, RunStopped, describe
+from engine.errors import EngineError, InputError, ItemError, RunStopped, describe
 from engine.models import ChatModel, ChatRequest, Completion
 from engine.scheduling.gate import Gate
 
@@ -156,7 +155,7 @@ class OwnModel:
     async def complete(self, request: ChatRequest) -> Completion:
         try:
             with anyio.fail_after(self._timeout):
-                return check_completion(await self._model.complete(request))
+                return _checked(await self._model.complete(request))
         except EngineError:
             raise
         except Exception as error:
@@ -171,7 +170,17 @@ class Local:
         self.in_hand: int = getattr(model, "in_hand", 0)
 
     async def send(self, key: str, request: ChatRequest, record: Record) -> Completion:
-        completion = check_completion(await self._model.complete(request))
+        completion = _checked(await self._model.complete(request))
         completion = replace(completion, usage=replace(completion.usage, cost=0.0))
         record(completion)
         return completion
+
+
+def _checked(reply: object) -> Completion:
+    if not isinstance(reply, Completion):
+        raise InputError(
+            f"a model's `complete` must return a Completion, not {type(reply).__name__}"
+        )
+    if not isinstance(reply.text, str):
+        raise ItemError(f"the model's reply has no text, but {reply.text!r}")
+    return reply
