@@ -13,6 +13,7 @@ from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from engine.errors import ItemError
@@ -35,6 +36,7 @@ _MANY_ITEMS = 2000
 _MUCH_WORK_SECONDS = 1.0
 _CHUNK_SECONDS = 0.05
 _LARGEST_CHUNK = 128
+_WOKEN_PER_TURN = 16
 _MOST_IN_HAND = 4096
 
 
@@ -112,9 +114,11 @@ class CpuPool:
         self._seconds += seconds
         fitting = int(_CHUNK_SECONDS * len(chunk) / max(seconds, 1e-6))
         self._chunk_size = max(1, min(fitting, _LARGEST_CHUNK))
-        for call, answer in zip(chunk, answers, strict=True):
+        for count, (call, answer) in enumerate(zip(chunk, answers, strict=True), 1):
             call.answer = answer
             call.done.set()
+            if count % _WOKEN_PER_TURN == 0:  # each goes on to record a result, on the loop
+                await anyio.lowlevel.checkpoint()
 
     async def _carry_out(self, worker: Worker, chunk: list[_Call]) -> Answered:
         if self._uses_processes:
