@@ -120,6 +120,8 @@ def _chunks(location: Location, kind: type[T]) -> Generator[list[Row[T]], None, 
     chunk: list[Row[T]] = []
     size = 0
     for number, (origin, raw) in enumerate(raw_rows(location), 1):
+        if number == 1 and location.all_text:
+            _check_header(raw, kind, location.name)
         if isinstance(raw, str):
             value, size = _decode(raw, decoder, kind, origin), size + len(raw)
         else:
@@ -129,6 +131,12 @@ def _chunks(location: Location, kind: type[T]) -> Generator[list[Row[T]], None, 
             yield chunk
             chunk, size = [], 0
     yield chunk
+
+
+def _check_header(first: Any, kind: type, path: str) -> None:
+    wanted = getattr(kind, "__struct_encode_fields__", ())
+    if wanted and first.keys().isdisjoint(wanted):
+        raise InputError(f"{path}: the first line must be the header{fields_present(first)}")
 
 
 def _decode(text: str, decoder: "msgspec.json.Decoder[T]", kind: type[T], origin: str) -> T:
@@ -142,7 +150,9 @@ def _decode(text: str, decoder: "msgspec.json.Decoder[T]", kind: type[T], origin
         fields = json.loads(text)  # Python and pandas write NaN, which strict JSON lacks
     except (ValueError, RecursionError) as error:
         problem = re.sub(r"line \d+ (column \d+).*", r"\1", str(error))
-        advice = "" if "{" in text else "; a table's name must end in .csv or .tsv"
+        advice = (
+            "" if "{" in text or ".json" in origin else "; a table's name must end in .csv or .tsv"
+        )
         raise InputError(f"{origin}: not one JSON object on one line ({problem}){advice}") from None
     return _convert(fields, kind, origin, strict=True)
 

@@ -1,5 +1,6 @@
 """A summary, as a pure function of a run's manifest and results."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -77,7 +78,7 @@ def summarize(benchmark: Benchmark, manifest: Manifest, results: Iterable[Result
         for _ in tallied:
             pass
     assert tallied.counts
-    scores["notes"] = [*scores["notes"], *_notes(manifest)]
+    scores["notes"] = [*scores["notes"], *_look_alikes(scores["subsets"]), *_notes(manifest)]
     return Summary(
         benchmark=manifest.benchmark,
         counts=tallied.counts,
@@ -86,6 +87,15 @@ def summarize(benchmark: Benchmark, manifest: Manifest, results: Iterable[Result
         errors=dict(tallied.errors.most_common(_KINDS_OF_ERROR_SHOWN)),
         **scores,
     )
+
+
+def _look_alikes(subsets: Iterable[str]) -> Iterator[str]:
+    """A slip in typing one makes another subset, which can move a weighted figure."""
+    seen: dict[str, str] = {}
+    for name in subsets:
+        plain = unicodedata.normalize("NFKC", name).casefold().strip().rstrip(".")
+        if (other := seen.setdefault(plain, name)) != name:
+            yield f"The subsets {other!r} and {name!r} are spelt differently, so are scored apart."
 
 
 def _notes(manifest: Manifest) -> Iterator[str]:

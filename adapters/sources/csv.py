@@ -21,7 +21,10 @@ def read(location: Location) -> Iterator[RawRow]:
             raise InputError(f"{path}:1: two columns are called `{repeated[0]}`")
         for origin, cells in rows:
             if len(cells) != len(names):
-                raise InputError(f"{origin}: has {len(cells)} cells, and the header {len(names)}")
+                advice = "; remove any title above the header" if len(names) == 1 else ""
+                raise InputError(
+                    f"{origin}: has {len(cells)} cells, and the header {len(names)}{advice}"
+                )
             yield origin, dict(zip(names, cells, strict=True))
 
 

@@ -112,6 +112,7 @@ BAD_FILES = {
     "table.txt": (as_csv(), "table.txt:1: .*must end in .csv"),
     "book.xlsx": (b"PK", "save its sheet as CSV"),
     "data\new.jsonl": (None, "single quotes"),
+    "title.csv": (b"My pairs\n" + as_csv(), "title.csv:2: .*remove any title"),
     "total.csv": (b"id,prompt,chosen,rejected\n1,a,b,c\nTotal,,,", "total.csv:3: .*are all empty"),
     "ragged.csv": (b"prompt,chosen,rejected\na,b,c,d", "ragged.csv:2: has 4 cells"),
     "quote.csv": (b'prompt,chosen,rejected\n"a,b,c\nd,e,f', "quote.csv:2: not valid CSV"),
@@ -165,3 +166,17 @@ async def test_a_generator_that_is_used_up_is_no_complete_run():
     assert (await Engine().run(benchmark)).counts.scored == 2
     with pytest.raises(InputError, match="no rows"):
         await Engine().run(benchmark)
+
+
+@pytest.mark.parametrize("slip", ["é ", "É", "e\N{COMBINING ACUTE ACCENT}", "é."])
+async def test_subsets_that_only_look_alike_are_remarked_on(slip):
+    rows = [{**row, "subset": name} for row, name in zip(pairs(3), ["é", slip, "e"], strict=True)]
+    summary = await Engine().run(RewardBench(model="baseline/length", dataset=rows))
+    [note] = [note for note in summary.notes if "scored apart" in note]
+    assert repr(slip) in note
+
+
+async def test_a_title_in_a_sheets_first_row_is_named():
+    Path("rows.csv").write_text("My rows,,\nprompt,chosen,rejected\na,b,c\n")
+    with pytest.raises(InputError, match=r"first line must be the header.*'My rows'"):
+        await Engine().run(RewardBench2(model="baseline/length", dataset="rows.csv"))
