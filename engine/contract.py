@@ -11,6 +11,8 @@ from engine.data import as_plain
 from engine.errors import InputError
 from engine.records import Item, Outcome, Scores, Status
 
+_KINDS_OF_NAME = (str, str | None, str | None)
+_ROUNDING = 1e-9
 _STATUSES = frozenset(get_args(Status)) - {"not_run"}
 
 
@@ -19,8 +21,6 @@ def check_benchmark(benchmark: Benchmark) -> None:
     require_methods(benchmark, "items", "evaluate")
     if inspect.isgeneratorfunction(kind.items) or inspect.iscoroutinefunction(kind.items):
         raise InputError(f"{kind.__name__}.items must be an `async def` that yields each item")
-    if is_plain_function(kind.evaluate):
-        raise InputError(f"{kind.__name__}.evaluate must be an `async def`")
 
 
 def require_methods(benchmark: Benchmark, *methods: str) -> None:
@@ -29,17 +29,11 @@ def require_methods(benchmark: Benchmark, *methods: str) -> None:
             raise InputError(f"{type(benchmark).__name__} has no method `{method}`")
 
 
-def is_plain_function(method: Any) -> bool:
-    """Whether calling it is sure to give nothing to await. A decorator may hide that."""
-    is_async = map(inspect.iscoroutinefunction, (method, inspect.unwrap(method)))
-    return inspect.isroutine(method) and not any(is_async)
-
-
 def check_item(item: object) -> None:
     if not isinstance(item, Item):
         raise InputError(f"`items` must yield each Item, not {type(item).__name__}")
-    names = (item.id, item.subset or "", item.group or "")
-    if not (type(item.attempt) is int and all(map(isinstance, names, (str, str, str)))):
+    names = (item.id, item.subset, item.group)
+    if not (type(item.attempt) is int and all(map(isinstance, names, _KINDS_OF_NAME))):
         raise InputError(f"an Item's `id`, `subset` and `group` are strings, unlike {names!r}")
 
 
@@ -48,6 +42,8 @@ def check_outcome(outcome: object) -> Outcome:
         raise InputError(f"`evaluate` must return an Outcome, not {type(outcome).__name__}")
     if outcome.status not in _STATUSES:
         raise InputError(f"an Outcome's status is one of {', '.join(sorted(_STATUSES))}")
+    if not isinstance(outcome.error, str | None):
+        raise InputError(f"an Outcome's `error` is a message, not {outcome.error!r}")
     return outcome
 
 
@@ -56,13 +52,16 @@ def as_credit(score: Any) -> float | None:
     if score is None or (type(score) is float and 0 <= score <= 1):
         return score
     plain = as_plain(score) if hasattr(score, "tolist") else score
-    if isinstance(plain, numbers.Real) and 0 <= float(plain) <= 1:
-        return float(plain)
+    if isinstance(plain, numbers.Real) and -_ROUNDING <= float(plain) <= 1 + _ROUNDING:
+        return min(max(float(plain), 0.0), 1.0)
     raise InputError(f"a score is from 0 to 1, not {score!r}; keep other values in `detail`")
 
 
 def as_detail(detail: object) -> dict[str, Any]:
-    plain = msgspec.to_builtins(detail, str_keys=True, enc_hook=as_plain)
+    try:
+        plain = msgspec.to_builtins(detail, str_keys=True, enc_hook=as_plain)
+    except TypeError as error:
+        raise InputError(f"{type(detail).__name__} cannot be written as JSON: {error}") from None
     if not isinstance(plain, dict):
         raise InputError(f"an Outcome's `detail` is a mapping, not {type(detail).__name__}")
     return plain
@@ -72,6 +71,9 @@ def checked_scores(scores: object) -> Scores:
     if not isinstance(scores, Scores):
         raise InputError(f"`summarize` must return Scores, not {type(scores).__name__}")
     try:
-        return msgspec.convert(as_detail(scores), Scores)
+        # By way of JSON, in which NaN and infinity become null.
+        return msgspec.json.decode(msgspec.json.encode(as_detail(scores)), type=Scores)
     except msgspec.ValidationError as error:
-        raise InputError(f"`summarize`: each figure is an Estimate: {error}") from None
+        raise InputError(
+            f"`summarize`: each figure is an Estimate of finite numbers: {error}"
+        ) from None

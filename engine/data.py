@@ -69,8 +69,19 @@ class Data:
         """Count a row that will not become an item. The summary shows each reason's count."""
         self.skipped[reason] += 1
 
-    def rows(self, dataset: Dataset | None, kind: type[T], **where: Any) -> AsyncIterator[Row[T]]:
-        """Read rows as `kind`. A Hub set also takes `split` and `revision`."""
+    def rows(
+        self,
+        dataset: Dataset | None,
+        kind: type[T],
+        *,
+        split: str | None = None,
+        revision: str | None = None,
+    ) -> AsyncIterator[Row[T]]:
+        """Read rows as `kind`. `split` and `revision` are a Hub set's."""
+        return self._rows(dataset, kind, split=split, revision=revision)
+
+    def _rows(self, dataset: Dataset | None, kind: type[T], **where: Any) -> AsyncIterator[Row[T]]:
+        """With any field of `Location`."""
         if dataset is None:
             raise InputError("`dataset` is required: a file, a Hub id or an iterable of rows")
         if isinstance(dataset, str | PathLike):
@@ -150,9 +161,8 @@ def _decode(text: str, decoder: "msgspec.json.Decoder[T]", kind: type[T], origin
         fields = json.loads(text)  # Python and pandas write NaN, which strict JSON lacks
     except (ValueError, RecursionError) as error:
         problem = re.sub(r"line \d+ (column \d+).*", r"\1", str(error))
-        advice = (
-            "" if "{" in text or ".json" in origin else "; a table's name must end in .csv or .tsv"
-        )
+        is_meant_as_json = "{" in text or ".json" in origin
+        advice = "" if is_meant_as_json else "; a table's name must end in .csv or .tsv"
         raise InputError(f"{origin}: not one JSON object on one line ({problem}){advice}") from None
     return _convert(fields, kind, origin, strict=True)
 

@@ -9,6 +9,7 @@ from engine.contract import as_credit, as_detail, check_outcome
 from engine.errors import InputError, ItemError, RunStopped, describe
 from engine.ports import Outlets, Ports
 from engine.records import Artefacts, Item, Outcome, Result, Selected
+from engine.tasks import awaitable
 from engine.text import encodable
 
 log = logging.getLogger("engine")
@@ -23,7 +24,8 @@ class Evaluator:
         """A failure of the item becomes its result. Only one that concerns the run is raised."""
         ports = Ports(self._outlets, head)
         try:
-            outcome = check_outcome(await self._benchmark.evaluate(item, ports))
+            evaluating = awaitable(self._benchmark.evaluate(item, ports), "evaluate")
+            outcome = check_outcome(await evaluating)
         except (RunStopped, InputError):
             raise
         except Exception as error:

@@ -17,6 +17,7 @@ from engine.secrets import without_credentials
 
 S = TypeVar("S", bound=msgspec.Struct)
 
+_BARE_FRACTION = re.compile(r"\.\d+")
 _URL = re.compile(r"\s*\w+://\S+\s*")
 
 Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -58,6 +59,9 @@ class Field:
 
     def convert(self, value: object, *, quote: bool = True) -> Any:
         """Check a value as written, and turn text into the numbers and booleans it spells."""
+        if isinstance(value, str) and _BARE_FRACTION.fullmatch(value):
+            with suppress(msgspec.ValidationError):
+                return msgspec.convert(float(value), self.type)
         try:
             converted = msgspec.convert(value, self.type, strict=False, dec_hook=_to_path)
         except msgspec.ValidationError as error:
@@ -148,6 +152,8 @@ def recorded(benchmark: msgspec.Struct, *roles: str) -> dict[str, Any]:
 
 def _record(value: Any, field: Field) -> Any:
     option = field.option
+    if isinstance(value, PathLike) and option.role == "operation":  # it need not exist yet
+        return str(Path(value).expanduser().resolve())
     if isinstance(value, str | PathLike):
         return _record_text(fspath(value), field)
     if option.written is None or value is None or isinstance(value, int | float | Mapping):

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from engine.calls.senders import Sender
 from engine.digests import digest
-from engine.errors import ItemError
+from engine.errors import InputError, ItemError
 from engine.models import (
     Assessment,
     ChatRequest,
     Completion,
     Conversations,
     JointRewardModel,
+    Message,
     RewardModel,
 )
 from engine.records import FREE, Selected
@@ -23,7 +24,7 @@ from engine.sandbox import Sandbox
 from engine.scheduling.cpu import CpuPool
 from engine.storage.index import Index
 from engine.storage.journal import Call, Journal
-from engine.tasks import gather
+from engine.tasks import awaitable, gather
 
 T = TypeVar("T")
 
@@ -59,7 +60,8 @@ class Ports:
 
     async def complete(self, request: ChatRequest, member: int = 0) -> Completion:
         """Ask one of the chat models. Asking the same again is a new, independent call."""
-        chat, item, journal = self._outlets.chat[member], self._item, self._outlets.journal
+        chat = _there(self._outlets.chat or None, "chat=[…]")[member]
+        item, journal = self._item, self._outlets.journal
         key = self._key(chat.name, request)
 
         def record(reply: Completion) -> None:
@@ -86,7 +88,7 @@ class Ports:
         key = self._key(name, conversations)
         if (earlier := outlets.journal.earlier_call(key)) and earlier.scores is not None:
             return Assessment(earlier.scores, earlier.detail)
-        found = await _ask(_there(outlets.reward), conversations)
+        found = await _ask(_there(outlets.reward, "reward=…"), conversations)
         if not all(map(math.isfinite, found.scores)):
             raise ItemError(f"{name} gave a score that is not a number: {found.scores}")
         call = Call(key, name, "local", item.id, item.attempt, None, found.scores, found.detail)
@@ -95,11 +97,11 @@ class Ports:
 
     async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
         """Run a pure, CPU-bound function without holding up the event loop."""
-        return await _there(self._outlets.cpu).compute(function, *arguments)
+        return await _there(self._outlets.cpu, "compute=True").compute(function, *arguments)
 
     @property
     def sandbox(self) -> Sandbox:
-        return _there(self._outlets.sandbox)
+        return _there(self._outlets.sandbox, 'sandbox="docker"')
 
     def _key(self, model: str, request: object) -> str:
         key = digest((model, request, self._item.id, self._item.attempt))
@@ -115,13 +117,17 @@ class Ports:
 
 async def _ask(model: Any, conversations: Conversations) -> Assessment:
     if together := getattr(model, "score_together", None):
-        found = await together(conversations)
+        found = await awaitable(together(conversations), "score_together")
     else:
-        found = await gather([model.score(messages) for messages in conversations])
+        found = await gather([_score(model, messages) for messages in conversations])
     return found if isinstance(found, Assessment) else Assessment(list(map(float, found)))
 
 
-def _there(port: T | None) -> T:
+async def _score(model: RewardModel, messages: Sequence[Message]) -> float:
+    return await awaitable(model.score(messages), "score")
+
+
+def _there(port: T | None, need: str) -> T:
     if port is None:
-        raise LookupError("the benchmark uses a port that its `needs` does not name")
+        raise InputError(f"to use this port, the benchmark's `needs` must return Needs({need})")
     return port

@@ -114,10 +114,6 @@ class Counts(Struct):
     not_run: int = 0
     planned: int = 0
 
-    def add(self, status: Status) -> None:
-        setattr(self, status, getattr(self, status) + 1)
-        self.planned += 1
-
 
 class Scores(Struct, frozen=True, kw_only=True):
     """What a benchmark makes of all its results. The first metric is its headline."""

@@ -52,7 +52,11 @@ class Rescoring:
             SavedRun(self._path) as saved,
         ):
             self._selection = saved.selection()
-            await self._replay(benchmark, manifest)
+            try:
+                await self._replay(benchmark, manifest)
+            except InputError as error:
+                advice = f"if the data has moved, repeat the run's command with --out {self._path}"
+                raise InputError(f"{error}; {advice}") from None
             return await anyio.to_thread.run_sync(conclude, benchmark, manifest, self._folder)
 
     async def _replay(self, benchmark: Benchmark, manifest: Manifest) -> None:

@@ -28,17 +28,19 @@ class Sample:
 
     @property
     def mean(self) -> float:
+        if not self.values:
+            raise InputError("a Sample with no values has no mean: test it with `if sample`")
         return math.fsum(self.values) / len(self.values)
 
     def estimate(self) -> Estimate:
         """For scores between 0 and 1. Independent passes and failures give Wilson's interval."""
         return weighted([(self, 1.0)])
 
-    def estimate_unbounded(self) -> Estimate:
-        """For values on any scale, by the normal approximation."""
-        variance, clusters = spread([(self, 1.0)])
-        margin = Z95 * math.sqrt(variance * clusters / max(clusters - 1, 1))
-        return Estimate(self.mean, self.mean - margin, self.mean + margin)
+
+def margin_of(sample: Sample) -> float:
+    """Half the interval of a mean of values on any scale, by the normal approximation."""
+    variance, clusters = spread([(sample, 1.0)])
+    return Z95 * math.sqrt(variance * clusters / max(clusters - 1, 1))
 
 
 def pooled(samples: Sequence[Sample]) -> Estimate:

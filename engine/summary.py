@@ -35,14 +35,15 @@ class _Tallied:
         return iter(self._results) if self.counts else self._count()
 
     def _count(self) -> Iterator[Result]:
-        counts, usage, errors = Counts(), FREE, Counter[str]()
+        statuses, usage, errors = Counter[str](), FREE, Counter[str]()
         for result in self._results:
-            counts.add(result.status)
+            statuses[result.status] += 1
             usage += result.usage
             if result.error and (result.error in errors or len(errors) < _KINDS_OF_ERROR_COUNTED):
                 errors[result.error] += 1
             yield result
-        self.counts, self.usage, self.errors = counts, usage, errors
+        self.counts = Counts(**statuses, planned=statuses.total())
+        self.usage, self.errors = usage, errors
 
 
 def conclude(benchmark: Benchmark, manifest: Manifest, journal: PassingJournal) -> Summary:

@@ -128,12 +128,19 @@ def plan_run(
     # Only what differs from the defaults, so that a later release's new option renames nothing.
     declared = options.fields(type(benchmark))
     chosen = {
-        key: value
+        key: _wherever(value)
         for key, value in recorded.items()
         if getattr(benchmark, key) != declared[key].default
     }
     own = None if root else benchmark._default_folder()
     return Planned(title, benchmark, out or own or (root or _RUNS) / _slug(title, chosen))
+
+
+def _wherever(recorded: object) -> object:
+    """The same after the project has moved, so that its runs are found and not paid for again."""
+    if not isinstance(recorded, str):
+        return recorded
+    return recorded.removeprefix(f"{Path.cwd()}/").rstrip("/")
 
 
 def _tables(runs: object) -> list[dict[str, Any]]:
@@ -154,7 +161,8 @@ def _cells(
     written = {key: value for key, value in table.items() if key not in _OF_A_RUN}
     applicable = {key: value for key, value in overrides.items() if key in options.fields(kind)}
     folder = Path(out).expanduser() if out else None
-    folder = root / folder.name if root and folder else folder
+    if root and folder:
+        folder = root / (folder.relative_to(_RUNS) if _RUNS in folder.parents else folder.name)
     for cell in _combinations(table.get("matrix", {})):
         benchmark = options.build(kind, {**written, **cell, **applicable}, also=_OF_A_RUN)
         planned = plan_run(name, benchmark, folder, root)

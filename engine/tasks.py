@@ -1,11 +1,13 @@
 """Structured concurrency that raises plain exceptions rather than groups."""
 
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
+
+from engine.errors import InputError
 
 T = TypeVar("T")
 
@@ -66,3 +68,10 @@ class Signal:
         if self._event:
             self._event.set()
             self._event = None
+
+
+def awaitable(returned: Awaitable[T], method: str) -> Awaitable[T]:
+    """What a method of the user's returned, if it can be awaited."""
+    if not hasattr(returned, "__await__"):
+        raise InputError(f"`{method}` must be an `async def`")
+    return returned

@@ -10,11 +10,13 @@ import engine
 from engine import plugins
 from engine.cli.main import build_parser
 from engine.data import Row
+from engine.records import Counts
 from engine.sandbox import Container, Ran, Sandbox
+from engine.scheduling.gpus import GpuShare
 
 PACKAGES = ["engine", "checkers", "checkers.ifeval", "checkers.rewardbench", "adapters.hf"]
-# A benchmark is handed these, and so never imports or makes one.
-HANDED_OVER = [Row, Container, Ran, Sandbox]
+# Users are handed these, and so never import or make one.
+HANDED_OVER = [Row, Container, Ran, Sandbox, Counts, GpuShare]
 NEVER_MADE = (Exception, engine.Ports, engine.Data, engine.Result, engine.Summary, engine.ModelSpec)
 
 

@@ -126,7 +126,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
         hub = await run_sync(hub_arguments, self.config_path, revision)
         dataset = _HUB_ID if self.dataset is None else self.dataset
         rows: dict[str, Row[TaskRow]] = {}
-        async for row in data.rows(dataset, TaskRow, split=self.split, **hub):
+        async for row in data._rows(dataset, TaskRow, split=self.split, **hub):
             if rows.setdefault(check_id(row), row) is not row:
                 raise row.error(f"duplicate `instance_id` {row.value.instance_id!r}")
         return rows

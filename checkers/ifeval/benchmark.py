@@ -102,7 +102,7 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
 
     def _items(self, data: Data) -> AsyncGenerator[Item[Task], None]:
         if self.dataset is None:
-            rows = data.rows(DEFAULT_SET, PromptRow, **default_file(self.language))
+            rows = data._rows(DEFAULT_SET, PromptRow, **default_file(self.language))
         else:
             rows = data.rows(self.dataset, PromptRow)
         checked = prompts.checked_prompts(rows, self._registry, self.limit)

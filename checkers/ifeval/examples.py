@@ -63,7 +63,7 @@ def as_example(record: InputExample | Mapping[str, Any] | str) -> InputExample:
 
 
 def default_file(language: str) -> dict[str, str]:
-    """Where in the default set a language's prompts are, as `Data.rows` takes it."""
+    """Where in the default set a language's prompts are."""
     if language not in _DEFAULT_FILES:
         raise unknown("language", language, _DEFAULT_FILES)
     return {"file": _DEFAULT_FILES[language], "split": "test"}

@@ -119,8 +119,10 @@ def fingerprint(registry: InstructionRegistry) -> str:
     code: list[Rule] = [type(registry.processor), *registry._rules.values()]
     for own in code:
         if not getattr(own, "__module__", "").startswith(f"{__package__}."):
-            with suppress(OSError, TypeError):  # typed at a prompt, so there is no source
-                sources.append(inspect.getsource(own))
+            # Its whole module too, for the constants and helpers there.
+            for part in (own, inspect.getmodule(own)):
+                with suppress(OSError, TypeError):  # typed at a prompt, so there is no source
+                    sources.append(inspect.getsource(part or own))
     return digest([registry.processor.code, sources])
 
 

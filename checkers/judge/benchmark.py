@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from checkers.judge.structured import Structured
 
 _MAX_TOKENS = 2048
-_COLUMNS = ("id", "subset", "group")
 _RANGE = re.compile(r"(-?\d+(?:\.\d+)?) *(?:,|-|\.\.|:| ) *(-?\d+(?:\.\d+)?)")
 
 
@@ -81,13 +80,16 @@ class Judge(Panel, kw_only=True, frozen=True):
         return {**super().identity(), "prompt": prompt}
 
     async def items(self, data: Data) -> AsyncIterator[Item[Case]]:
-        rows = data.rows(self.dataset, dict[str, Any], split=self.split, columns=_COLUMNS)
-        async for row in rows:
+        async for row in data.rows(self.dataset, dict[str, Any], split=self.split):
             fields = as_json_values(row.value)
             self._template.render(fields, row.origin)  # so that a bad row costs nothing
-            subset, group = (_text(fields.get(name)) for name in ("subset", "group"))
+            # A table's header may be in any case, and the template sees it as it is written.
+            known = (
+                {name.lower(): fields[name] for name in fields} | fields if row.all_text else fields
+            )
+            subset, group = (_text(known.get(name)) for name in ("subset", "group"))
             case = Case(fields, self._label(row))
-            name = row.name(fields.get("id"))
+            name = row.name(known.get("id"))
             yield Item(name, case, subset=subset, group=group, origin=row.origin)
 
     async def evaluate(self, item: Item[Case], ports: Ports) -> Outcome:

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 
 from engine.records import Estimate
-from engine.stats import Sample
+from engine.stats import Sample, margin_of
 
 Rated = tuple[str | None, str, str | None]
 """The judge's category (`None` agrees with nothing), the label's, and the item's group."""
@@ -29,8 +29,7 @@ def kappa(rated: Callable[[], Iterable[Rated]]) -> Estimate | None:
     for verdict, label, group in rated():
         habits = (labelled[verdict] + judged[label]) / total
         effects.add(((verdict == label) - (1 - value) * habits) / (1 - expected), group)
-    spread = effects.estimate_unbounded()
-    margin = spread.high - spread.value
+    margin = margin_of(effects)
     # With no disagreement in sight that margin is nil, so allow for three that were missed.
     unseen = 3 / total / (1 - expected) if observed == 1 else 0.0
     return Estimate(value, max(-1.0, value - margin - unseen), min(1.0, value + margin))

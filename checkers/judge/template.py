@@ -12,7 +12,7 @@ from engine.data import is_null
 from engine.errors import InputError, describe
 from engine.files import read_text
 
-_FILE_NAME = re.compile(r"\S+\.(txt|md|j2|jinja2?|prompt)", re.IGNORECASE)
+_FILE_NAME = re.compile(r"(?=[!-~]+$)(.*[\w.~][/\\].+|.+\.[A-Za-z]\w*)")  # but not /no_think
 
 
 def text_or_file(written: str | os.PathLike[str]) -> str:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any, Protocol
 
 from checkers.panel import plurality
-from checkers.ratings import closing_rating, on_scale
+from checkers.ratings import closing_rating, opening_rating
 from engine.data import as_whole
 from engine.errors import InputError
 
@@ -15,10 +15,6 @@ _DECORATION = " \t*_`\"'“”‘’«».!:()[]<>#\u200b\u200c\u200d\u2060\ufeff
 _MARKER = re.compile(
     r"\[\[([^\[\]\n]{1,200})\]\]|\b(verdict|rating|score)[*_ ]{0,4}[:=][*_\s]{0,8}([^\n]{1,200})",
     re.IGNORECASE,
-)
-_OPENING_NUMBER = re.compile(
-    r"(-?\d{1,9}(?:\.\d{1,9}|,\d{1,2})?)(?: ?(?:/|out of) ?(\d{1,9}))?"
-    r"(?![\d/]|[.,]\d| ?(?:-|–|to|or) ?\d)"
 )
 
 
@@ -115,8 +111,7 @@ class Scale:
     def read(self, answer: str, *, is_whole: bool = True) -> float | None:
         if (marked := _final_marker(answer, "rating", is_whole)) is None:
             return closing_rating(answer, self.low, self.high) if is_whole else None
-        found = _OPENING_NUMBER.match(marked)
-        return on_scale(found[1], found[2], self.low, self.high) if found else None
+        return opening_rating(marked, self.low, self.high)
 
     def value_of(self, written: object) -> float | None:
         try:

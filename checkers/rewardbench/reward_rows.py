@@ -49,7 +49,7 @@ async def read_candidates(
 ) -> AsyncIterator[Item[Candidates]]:
     """The first row says which kind all are."""
     kind = None
-    rows = data.rows(source.dataset, dict[str, Any], split=source.split, columns=_COLUMNS)
+    rows = data._rows(source.dataset, dict[str, Any], split=source.split, columns=_COLUMNS)
     async for row in rows:
         kind = kind or _kind(row, prioritize_scoring)
         if kind == "conversation":

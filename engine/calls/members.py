@@ -13,7 +13,6 @@ from engine.calls.prices import Price
 from engine.calls.routing import Route, family_of, route
 from engine.calls.wire import Api
 from engine.chat_benchmark import ChatBenchmark
-from engine.contract import is_plain_function
 from engine.digests import digest
 from engine.errors import InputError
 from engine.models import ChatModel, ModelSpec, Provider, RewardModel
@@ -140,7 +139,7 @@ def _own(model: ChatModel) -> Member:
 
 
 def _with_method(model: Any, method: str) -> Any:
-    if not hasattr(model, method) or is_plain_function(getattr(model, method)):
+    if not hasattr(model, method):
         raise InputError(
             f"a model is a name, or an object with `async def {method}`: {label(model)}"
         )

@@ -5,6 +5,7 @@ from time import monotonic
 from typing import Protocol
 
 import anyio
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -13,9 +14,11 @@ from engine.calls.prices import Price
 from engine.calls.retries import Health, Retries
 from engine.calls.wire import Fault
 from engine.control import Control
+from engine.data import as_plain
 from engine.errors import EngineError, InputError, ItemError, RunStopped, describe
 from engine.models import ChatModel, ChatRequest, Completion
 from engine.scheduling.gate import Gate
+from engine.tasks import awaitable
 
 Record = Callable[[Completion], None]
 
@@ -155,7 +158,7 @@ class OwnModel:
     async def complete(self, request: ChatRequest) -> Completion:
         try:
             with anyio.fail_after(self._timeout):
-                return _checked(await self._model.complete(request))
+                return await _ask(self._model, request)
         except EngineError:
             raise
         except Exception as error:
@@ -170,17 +173,20 @@ class Local:
         self.in_hand: int = getattr(model, "in_hand", 0)
 
     async def send(self, key: str, request: ChatRequest, record: Record) -> Completion:
-        completion = _checked(await self._model.complete(request))
+        completion = await _ask(self._model, request)
         completion = replace(completion, usage=replace(completion.usage, cost=0.0))
         record(completion)
         return completion
 
 
-def _checked(reply: object) -> Completion:
+async def _ask(model: ChatModel, request: ChatRequest) -> Completion:
+    """A reply from code that is not ours, in a form that the journal can read back."""
+    reply = await awaitable(model.complete(request), "complete")
     if not isinstance(reply, Completion):
-        raise InputError(
-            f"a model's `complete` must return a Completion, not {type(reply).__name__}"
-        )
+        raise InputError(f"`complete` must return a Completion, not {type(reply).__name__}")
     if not isinstance(reply.text, str):
         raise ItemError(f"the model's reply has no text, but {reply.text!r}")
-    return reply
+    try:
+        return msgspec.convert(msgspec.to_builtins(reply, enc_hook=as_plain), Completion)
+    except msgspec.ValidationError as error:
+        raise InputError(f"`complete` returned a Completion that is not valid: {error}") from None

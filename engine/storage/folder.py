@@ -141,6 +141,7 @@ class Folder(PassingJournal):
             if self._has_work():
                 self.manifest.carry_on_from(earlier, self.path)
                 self._tell_of_other_files(earlier)
+                self._warn_of_nameless_models()
         elif any(self._size(name) for name in ("results.jsonl", "items.jsonl", "summary.json")):
             raise InputError(f"{self.path} has files that a run would overwrite; use another --out")
         self.save_manifest()
@@ -153,6 +154,17 @@ class Folder(PassingJournal):
             before = earlier.options.get(name)
             if before != now and os.path.isfile(str(before)):
                 logger.info("%s was last run with `%s` %s.", self.path, name, before)
+
+    def _warn_of_nameless_models(self) -> None:
+        model = self.manifest.identity.get("model")
+        for name in model if isinstance(model, list) else [model]:
+            if isinstance(name, str) and name.startswith("<"):
+                logger.warning(
+                    "%s keeps the results of an earlier %s. If this is another of that class, "
+                    "give each a `name` and use another folder.",
+                    self.path,
+                    name,
+                )
 
     def _has_work(self) -> bool:
         results = self.log("results.jsonl").scan(Result)

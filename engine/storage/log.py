@@ -1,5 +1,6 @@
 """An append-only file of JSON lines that is whole after any kill."""
 
+import json
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,7 @@ from typing import BinaryIO, TypeVar
 import msgspec
 
 from engine.errors import RunStopped
+from engine.text import encodable
 
 T = TypeVar("T")
 
@@ -46,7 +48,12 @@ class Log:
         return cls(tempfile.TemporaryFile("a+b", buffering=0), "a temporary file")
 
     def append(self, record: object) -> None:
-        self.write(_encode(record) + b"\n")
+        try:
+            line = _encode(record)
+        except UnicodeError:  # half of a character is no reason to lose the rest
+            text = json.dumps(msgspec.to_builtins(record), ensure_ascii=False)
+            line = _encode(json.loads(encodable(text)))
+        self.write(line + b"\n")
 
     def write(self, lines: bytes) -> None:
         try:

@@ -31,7 +31,10 @@ class Manifest(Struct, kw_only=True):
     def carry_on_from(self, earlier: "Manifest", folder: Path) -> None:
         """Take over an earlier try's history, or refuse because this is another run."""
         before = {"benchmark": earlier.benchmark, **earlier.identity}
-        now = {"benchmark": self.benchmark, **self.identity}
+        now = {
+            "benchmark": self.benchmark,
+            **msgspec.json.decode(msgspec.json.encode(self.identity)),
+        }
         # Only names that both know: a later release may add an option.
         for name in now:
             if name in before and before[name] != now[name]:

@@ -24,7 +24,7 @@ class First:
 async def ids(name, **hub):
     data = Data()
     try:
-        return [row.value["id"] async for row in data.rows(name, dict, **hub)], data.revisions
+        return [row.value["id"] async for row in data._rows(name, dict, **hub)], data.revisions
     except InputError as error:
         return str(error)
 

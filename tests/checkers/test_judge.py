@@ -7,6 +7,7 @@ import pytest
 
 from checkers import Judge
 from checkers.judge.kappa import kappa
+from checkers.judge.template import text_or_file
 from checkers.judge.verdicts import Choices, Scale
 from checkers.ratings import closing_rating
 from engine import Completion, Engine, InputError
@@ -258,15 +259,41 @@ async def test_what_would_be_judged_to_no_purpose_is_refused(say, options, messa
 
 
 async def test_labels_and_choices_as_people_and_data_frames_write_them():
-    Path("rows.csv").write_text("ID,say,human\n7,1,1.0\n8,1,0.0\n")
-    summary = await run("rows.csv", choices=["1,", "0"], label="human")
+    Path("rows.csv").write_text("ID,say,Group\n7,1,1.0\n8,1,0.0\n")
+    summary = await run(
+        "rows.csv", choices=["1,", "0"], label="Group", template="{{ say }}|{{ ID }}"
+    )
     assert summary.metrics["agreement"].value == 0.5
     assert {result["id"] for result in read_jsonl("run/results.jsonl")} == {"7", "8"}
 
 
 @pytest.mark.parametrize(
     ("reply", "rating"),
-    [("I give it 3 or 4", None), ("A solid 7,5", 7.5), ("<r>8/10</r>", 8), ("It is .5", None)],
+    [
+        ("I give it 3 or 4", None),
+        ("A solid 7,5", 7.5),
+        ("<r>8/10</r>", 8),
+        ("It is .5", None),
+        ("Is it on a scale of 10?", None),
+        ("See items 1,2", None),
+        ("It says x = 5;", None),
+        ("Good...8", 8),
+        ("好,8", 8),
+        ("Rating: **4**/5", None),
+        ("Rating: 4 (out of 5)", None),
+        ("Rating: 4 (out of 10)", 4),
+    ],
 )
 def test_a_closing_number_is_read_as_rewardbench_reads_it(reply, rating):
     assert Scale(1, 10).read(reply) == closing_rating(reply, 1, 10) == rating
+
+
+@pytest.mark.parametrize("name", ["prompts/system", "system.yaml", "..\\system"])
+def test_the_name_of_a_missing_file_is_not_a_system_message(name):
+    with pytest.raises(InputError, match="cannot be read"):
+        text_or_file(name)
+
+
+@pytest.mark.parametrize("text", ["/no_think", "Say yes/no.", "只答是/否", "Strict."])
+def test_a_short_system_message_is_not_a_files_name(text):
+    assert text_or_file(text) == text

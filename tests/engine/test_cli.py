@@ -255,3 +255,25 @@ def test_a_dry_run_refuses_an_empty_file_as_a_real_one_does():
     Path("pairs.jsonl").touch()
     command = ["--model", "baseline/length", "--dataset", "pairs.jsonl", "--dry-run"]
     assert engine("run", "rewardbench", *command).returncode == 2
+
+
+def test_a_project_that_has_moved_finds_its_run(provider):
+    Path("here").mkdir()
+    write_jsonl("here/pairs.jsonl", pairs(3))
+    command = [*judge_command(provider)[:-2], "--temperature", ".7"]
+    assert engine(*command, cwd="here").returncode == 0
+    Path("here").rename("there")
+    [run] = Path("there/runs").iterdir()
+    assert "if the data has moved" in engine("rescore", run).stderr
+    assert engine(*command, "--base-url", provider.url + "/", cwd="there").returncode == 0
+    assert [body["temperature"] for body in provider.bodies] == [0.7] * 3
+    assert engine("rescore", run).returncode == 0
+
+
+def test_rescoring_from_elsewhere_writes_where_the_run_did(provider):
+    Path("project").mkdir()
+    write_jsonl("project/pairs.jsonl", pairs(2))
+    engine(*judge_command(provider, "--metrics-file", "m.json"), cwd="project")
+    Path("project/m.json").unlink()
+    assert engine("rescore", "project/run").returncode == 0
+    assert (Path("project/m.json").exists(), Path("m.json").exists()) == (True, False)

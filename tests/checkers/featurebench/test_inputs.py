@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks_perf.featurebench_tasks import task
 from checkers import FeatureBench
+from checkers.featurebench.tasks import TaskRow
 from engine import Data, InputError
 from tests.support import write_jsonl
 
@@ -152,9 +153,10 @@ async def test_a_bad_row_is_named(column, value):
 
 
 class Asked(Data):
-    def rows(self, dataset, kind, **hub):
-        self.hub = {**getattr(self, "hub", {}), **hub}
-        return super().rows(dataset, kind, **hub)
+    def _rows(self, dataset, kind, **hub):
+        if kind is TaskRow:
+            self.hub = hub
+        return super()._rows(dataset, kind, **hub)
 
 
 @pytest.mark.parametrize(
