@@ -11,11 +11,13 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import msgspec
-import trustme
 import uvloop
+
+if TYPE_CHECKING:  # it would count towards the memory of a benchmark that runs in its own process
+    import trustme
 
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.IGNORECASE)
 _REPLY = "The first answer follows the request more closely, and is correct. " * 4 + "[[A]]"
@@ -60,7 +62,7 @@ class Behaviour:
     quota: float | None = None
     """Requests a second, from a bucket that holds one second's worth. Nothing announces it."""
     failing: float = 0.0
-    authority: trustme.CA | None = None
+    authority: "trustme.CA | None" = None
     """With one, the server speaks TLS."""
 
 
