@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Annotated, Any, Literal, get_type_hints
@@ -16,6 +17,8 @@ from engine.errors import unknown
 
 Relation = Literal["less than", "at least"]
 Letter = Annotated[str, Meta(min_length=1, max_length=1)]
+
+_KEYWORD_KWARGS = ("keywords", "forbidden_words", "keyword", "first_word")
 
 
 class Phrase(str):
@@ -73,6 +76,18 @@ def _to_phrase(kind: type, value: object) -> object:
 def without_nulls(kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
     """Tables give every instruction every kwarg, with null or NaN for those that it lacks."""
     return {name: value for name, value in (kwargs or {}).items() if not is_null(value)}
+
+
+def odd_keywords(all_kwargs: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Likely slips of typing. The references do not tidy them, so we only point them out."""
+    words = (word for kwargs in all_kwargs for word in _keywords_in(kwargs))
+    return [word for word in words if word != unicodedata.normalize("NFKC", word).strip()]
+
+
+def _keywords_in(kwargs: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in kwargs.items():
+        if name in _KEYWORD_KWARGS:
+            yield from map(str, value if isinstance(value, list) else [value])
 
 
 class Signature:

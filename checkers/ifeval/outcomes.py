@@ -2,6 +2,7 @@
 
 from msgspec.structs import asdict
 
+from checkers.ifeval.arguments import odd_keywords
 from checkers.ifeval.prompts import Task
 from checkers.ifeval.verdicts import Verdict, all_failed
 from engine.models import Completion
@@ -27,6 +28,7 @@ def answered(task: Task, reply: Completion, ours: Verdict, theirs: Verdict | Non
             ours,
             reference=theirs and {"strict": theirs.strict, "loose": theirs.loose},
             reworded=task.reworded,
+            odd_keywords=odd_keywords(task.example.kwargs),
             cut_off=cut_off,
             had_reasoning=answer != reply.text,
         ),

@@ -140,6 +140,26 @@ async def test_ours_and_the_references_reading_of_awkward_responses():
     assert any("worded differently" in note for note in summary.notes)
 
 
+@pytest.mark.parametrize(
+    ("instruction", "kwargs", "score", "odd"),
+    [
+        ("existence", {"keywords": ["moon", "the moon"]}, 1, None),
+        ("existence", {"keywords": ["the", " moon "]}, 0, [" moon "]),
+        ("existence", {"keywords": ["ｍｏｏｎ"]}, 0, ["ｍｏｏｎ"]),
+        ("forbidden_words", {"forbidden_words": ["moon\xa0"]}, 1, ["moon\xa0"]),
+        ("frequency", {"keyword": "ｍ", "frequency": 1, "relation": "at least"}, 0, ["ｍ"]),
+    ],
+)
+async def test_a_mistyped_keyword_is_scored_as_written_and_pointed_out(
+    tmp_path, instruction, kwargs, score, odd
+):
+    row = {"prompt": "P", "instruction_id_list": [f"keywords:{instruction}"], "kwargs": [kwargs]}
+    summary = await run("r", dataset=[row], responses=[{"prompt": "P", "response": "The moon."}])
+    (result,) = read_jsonl(tmp_path / "r/results.jsonl")
+    assert (result["score"], result["detail"].get("odd_keywords")) == (score, odd)
+    assert any("stray space" in note for note in summary.notes) == bool(odd)
+
+
 async def test_samples_are_independent_and_a_resume_buys_only_the_new_ones(tmp_path):
     model = Scripted(P1=["a", "a,", "a,", "a,"], P2=["a,"] * 4)
     options = {"dataset": [prompt(1), prompt(2), prompt(3)], "model": model, "limit": 2}
