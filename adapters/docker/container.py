@@ -41,7 +41,9 @@ class DockerContainer:
         self._stream: Stream | None = None
 
     async def start(self) -> None:
-        needs = "the NVIDIA Container Toolkit on the host" if self._spec.gpus else "bash"
+        needs = "bash, run as process 1"
+        if self._spec.gpus:
+            needs += ", and the NVIDIA Container Toolkit on the host"
         advice = f"it needs {needs}; if the image is damaged, remove it with `docker rmi`"
         async with (
             self._starts,

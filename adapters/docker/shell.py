@@ -14,8 +14,10 @@ from aiodocker.stream import Stream
 
 from engine.sandbox import Ran
 
+# Where a daemon shares the host's processes with its containers, `kill -1` would end them all.
 # Job control keeps SIGINT from being ignored in commands, as it otherwise is after `&`.
 PROGRAM = r"""
+(($$ == 1)) || exit 1
 set -m
 lifetime=$1
 trap exit ALRM

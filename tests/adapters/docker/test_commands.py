@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from adapters.docker import sandbox as sandbox_module
+from adapters.docker.shell import PROGRAM
 from engine import ItemError
 from engine.sandbox import ContainerSpec, Ran
 from tests.support.docker import containers_of, docker
@@ -71,6 +72,11 @@ async def test_a_command_that_signals_everything_leaves_the_container_usable(con
     assert (await sh(container, "kill -TERM 0")).exit_code == 143
     assert (await sh(container, "kill -KILL -- -1 1; exit 7", timeout=1)).exit_code != 0
     assert await sh(container, "echo still here") == Ran(0, b"still here\n")
+
+
+async def test_the_shell_takes_no_orders_among_processes_that_are_not_its_own(container):
+    nested = ["bash", "-c", """printf 'echo obeyed\\0' | bash -c "$0" sandbox 60""", PROGRAM]
+    assert await container.run(nested, phase="testing", timeout=10) == Ran(1, b"")
 
 
 async def test_a_flood_keeps_its_head_and_tail(container):
