@@ -104,7 +104,7 @@ async def test_cancelling_ends_a_worker_in_the_middle_of_a_call(tmp_path):
 
 
 STUCK = """
-import asyncio, os, pathlib, re
+import asyncio, os, pathlib, re, signal
 from engine.scheduling.cpu import open_cpu_pool
 
 def stuck():
@@ -115,6 +115,7 @@ async def main():
     async with open_cpu_pool(100_000) as pool:
         await pool.compute(stuck)
 
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 try:
     asyncio.run(main())
 except KeyboardInterrupt:
