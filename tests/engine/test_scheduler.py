@@ -97,10 +97,9 @@ async def test_a_late_small_run_gets_its_turn_beside_an_endless_ensemble():
     ):
         reader = asyncio.create_task(drain(big))
         async with engine.stream(RewardBenchGen(model=late, dataset=pairs(400))) as small:
-            await anext(small)
-            before = busy.answered
-            await drain(small)
-        assert busy.answered - before < 3 * late.answered  # by turns; by queue length it is 9 times
+            # From its first result to its last: it wants no slot while it opens and closes.
+            first, *_, last = [busy.answered async for _ in small]
+        assert last - first < 3 * late.answered  # by turns; by queue length it is 9 times
         reader.cancel()
 
 
