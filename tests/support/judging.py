@@ -19,4 +19,4 @@ def first(*replies):
 
 def judge_command(provider, *more, dataset="pairs.jsonl", model="openai/m", out="run"):
     where = ["--base-url", provider.url, "--dataset", dataset, "--out", out]
-    return ["run", "rewardbench-gen", "--model", model, *where, *more]
+    return ["run", "rewardbench-gen", "--model", *model.split(), *where, *more]

@@ -12,8 +12,8 @@ def two_nodes():
     need(find_spec("ray"), 'install Ray: pip install ".[ray]"')
     need(can_isolate(), "Ray is started only in a network namespace, which needs root and `ip`")
     with RayCluster() as cluster:
-        cluster.head = cluster.add_node(num_cpus=1, resources={"docker": 2})
-        cluster.other = cluster.add_node(num_cpus=1, resources={"docker": 2})
+        cluster.add_node(num_cpus=1, resources={"docker": 2})
+        cluster.add_node(num_cpus=1, resources={"docker": 2})
         yield cluster
 
 

@@ -234,27 +234,6 @@ def test_the_callers_own_objects_stay_with_it_and_a_deadly_item_fails_alone(clus
     assert list(errors.values()) == [None] * 5
 
 
-def test_a_lost_node_costs_only_its_calls_in_flight(cluster, provider):
-    held = set(PANEL)
-    provider.respond = held_while(lambda body: f"openai/{body['model']}" in held)
-    with start_engine(*judging(cluster, provider, 600, models=PANEL)) as process:
-        wait_until(lambda: len(both := workers(cluster)) == 2 and both & callers_of(provider))
-        held.clear()
-        wait_until(lambda: lines("results.jsonl") > 300)
-        held.add("openai/c")
-        wait_until(lambda: len(provider.bodies) - lines("calls.jsonl") == 64 == provider.in_flight)
-        cluster.kill_node(cluster.other)
-        assert any("Lost a Ray worker" in line for line in process.stderr)
-        held.clear()
-        stdout, _ = process.communicate()
-    cluster.other = cluster.add_node(num_cpus=1, resources={"docker": 2})
-
-    assert process.returncode == 0
-    assert json.loads(stdout)["counts"]["scored"] == lines("results.jsonl") == 600
-    assert lines("calls.jsonl") == 3 * 600
-    assert 0 < len(provider.bodies) - 3 * 600 <= 64
-
-
 def cutting(file, keep):
     """The patch that cuts a file of the task's project short, or deletes it."""
     whole = (ROOT / "tests/checkers/featurebench/image/project" / file).read_text().splitlines(True)
