@@ -1,16 +1,19 @@
 # Everything is installed under this folder: uv in .tools, and the project in .venv.
 PYTHON ?= python3
+PYTEST ?= .venv/bin/pytest -n auto
 UV := .tools/bin/uv
 SYNC := $(UV) sync --quiet --locked --inexact --compile-bytecode
 
 .PHONY: run test lint install bench
 
 run: $(UV)
-	$(SYNC) --no-dev
+	@echo "Installing the engine and its dependencies into .venv. The first time takes a minute or so."
+	@$(SYNC) --no-dev
+	@echo "Comparing three simulated judges: how often does each pick the right answer, in 400 pairs?"
 	.venv/bin/engine run --n-concurrent 64
 
 test: install
-	.venv/bin/pytest -n auto --dist loadfile
+	$(PYTEST) $(TESTS)
 
 lint: install
 	.venv/bin/ruff check .
@@ -28,5 +31,6 @@ bench: install
 	.venv/bin/python -m benchmarks_perf.$(or $(ONLY),judge_sweep)
 
 $(UV):
-	$(PYTHON) -m venv .tools
-	.tools/bin/pip install --quiet "uv>=0.13,<0.14"
+	@echo "Installing uv, the package installer, into .tools."
+	@$(PYTHON) -m venv .tools
+	@.tools/bin/pip install --quiet "uv>=0.13,<0.14"

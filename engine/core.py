@@ -13,8 +13,9 @@ from engine.api.models import Provider
 from engine.api.records import Result, Summary
 from engine.calls.control import GRACE
 from engine.errors import InputError
+from engine.running import intake
 from engine.running.resources import Resources
-from engine.running.run import Run, job_for
+from engine.running.run import Emit, Group, Run, RunJob
 from engine.running.scorer import Scorer, ScorerJob
 from engine.scheduling.gpus import GpuPool
 
@@ -134,3 +135,19 @@ def _at_least_one(**limits: int) -> None:
     for name, limit in limits.items():
         if not isinstance(limit, int) or limit < 1:
             raise InputError(f"`{name}` must be a whole number of at least 1, not {limit!r}")
+
+
+def job_for(
+    benchmark: Benchmark,
+    resources: Resources,
+    out: Path | None,
+    *,
+    emit: Emit | None = None,
+    group: Group | None = None,
+) -> RunJob:
+    kind = RunJob
+    if isinstance(benchmark, Benchmark) and intake.is_shuffled(benchmark):
+        from engine.running.stopping.jobs import RuledJob, ShuffledJob
+
+        kind = RuledJob if intake.has_rule(benchmark) else ShuffledJob
+    return kind(benchmark, resources, out, emit=emit, group=group)

@@ -5,13 +5,18 @@ from xxhash import xxh3_128_hexdigest
 
 from engine.errors import InputError
 
-_canonical = msgspec.json.Encoder(order="deterministic").encode
+_encode = msgspec.json.Encoder(order="deterministic").encode
 
 
 def digest(value: object, origin: str = "the input") -> str:
     """A name for a JSON-like value that is the same in every process and release."""
+    return xxh3_128_hexdigest(canonical(value, origin))
+
+
+def canonical(value: object, origin: str) -> bytes:
+    """The JSON that a value's digest is made from."""
     try:
-        return xxh3_128_hexdigest(_canonical(value))
+        return _encode(value)
     except UnicodeError:
         raise InputError(f"{origin}: holds half of a character (a lone surrogate)") from None
     except TypeError as error:

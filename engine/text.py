@@ -1,8 +1,9 @@
-"""Makes text safe to write: without credentials, lone surrogates or spreadsheet formulas."""
+"""Compares texts, and makes them safe to write: no credentials, lone surrogates or formulas."""
 
 import re
 from base64 import b64encode
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
 from urllib.parse import quote, unquote, urlsplit
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
@@ -17,6 +18,13 @@ _SHORTEST_SECRET = 8
 def encodable(text: str) -> str:
     """Without halves of characters (lone surrogates), which UTF-8 cannot hold."""
     return text.encode(errors="replace").decode()
+
+
+def shared_opening(texts: Sequence[str]) -> str:
+    """The longest text that all of them begin with."""
+    first, last = min(texts), max(texts)
+    length = bisect_left(range(len(first)), True, key=lambda n: not last.startswith(first[: n + 1]))
+    return first[:length]
 
 
 def as_cell(value: object) -> object:

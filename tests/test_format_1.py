@@ -5,29 +5,52 @@ import os
 import shutil
 from pathlib import Path
 
+import httpx
 import pytest
 
-from checkers import RewardBenchGen
+from checkers import Judge, RewardBenchGen
+from engine import RewardFunction
 from engine.cli.main import main
 from engine.cli.sweep import plan_run
+from tests.engine.test_report import viewing
 from tests.support import read_jsonl, write_jsonl
 from tests.support.batches import BatchProvider
 
 RECORDED = Path(__file__).with_name("format_1")
 JUDGE = "--model openai/judge --base-url {url} --price 1,2"
+RUBRIC = "--template rubric.j2 --scale 1 10"
+# Each folder, and the command that made it.
 COMMANDS = {
-    "rewardbench": "--model baseline/length --dataset pairs.jsonl",
-    "rewardbench2": "--model baseline/length --dataset best_of.jsonl",
-    "rewardbench-gen": f"{JUDGE} --dataset pairs.jsonl --votes 3 --max-cost 1",
-    "rewardbench2-gen": f"{JUDGE} --dataset best_of.jsonl",
-    "judge": f"{JUDGE} --dataset pairs.jsonl --template rubric.j2 --scale 1 10 --batch",
-    "ifeval": f"{JUDGE} --dataset prompts.jsonl --samples 2",
-    "featurebench": "-p predictions.jsonl --dataset tasks.jsonl",
+    "rewardbench": "rewardbench --model baseline/length --dataset pairs.jsonl",
+    "rewardbench2": "rewardbench2 --model baseline/length --dataset best_of.jsonl",
+    "rewardbench-gen": f"rewardbench-gen {JUDGE} --dataset pairs.jsonl --votes 3 --max-cost 1",
+    "rewardbench2-gen": f"rewardbench2-gen {JUDGE} --dataset best_of.jsonl",
+    "judge": f"judge {JUDGE} --dataset pairs.jsonl {RUBRIC} --batch",
+    "ifeval": f"ifeval {JUDGE} --dataset prompts.jsonl --samples 2",
+    "featurebench": "featurebench -p predictions.jsonl --dataset tasks.jsonl",
 }
+# Since the second release, a folder also keeps its rows and requests.
+KEPT_INPUTS = {
+    "generate": f"generate {JUDGE} --dataset questions.jsonl --samples 2",
+    "arena": f"arena {JUDGE} --answers terse.jsonl wordy.jsonl --baseline terse",
+    "judge-generate": f"judge {JUDGE} --dataset questions.jsonl --template graded.j2 --scale 1 10 "
+    "--generate openai/writer --generate-base-url {url} --generate-price 1,2",
+    "judge-checklist": f"judge {JUDGE} --dataset criteria.jsonl --checklist rubrics",
+    "gate": f"rewardbench-gen {JUDGE} --dataset sums.jsonl --min-score 0.3 --n-concurrent 1",
+}
+COMMANDS |= KEPT_INPUTS
+REWARD = "reward"
 
 
 def command(name, url):
-    return ["run", name, *COMMANDS[name].format(url=url).split(), "--out", name, "--json"]
+    return ["run", *COMMANDS[name].format(url=url).split(), "--out", name, "--json"]
+
+
+def rewards(url):
+    judge = Judge(model="openai/judge", base_url=url, template="graded.j2", scale=(1, 10))
+    rows = read_jsonl("wordy.jsonl")
+    with RewardFunction(judge, out=REWARD) as reward:
+        return reward([row["prompt"] for row in rows], [row["response"] for row in rows])
 
 
 def figures(summary):
@@ -41,6 +64,9 @@ def name(request, monkeypatch):
     shutil.copytree(RECORDED, ".", dirs_exist_ok=True)
     monkeypatch.setenv("DOCKER_HOST", f"unix://{os.devnull}")
     return request.param
+
+
+every_folder = pytest.mark.parametrize("name", [*COMMANDS, REWARD], indirect=True)
 
 
 def run_again(name, provider, capsys):
@@ -58,6 +84,7 @@ def test_it_resumes_with_nothing_to_do(name, provider, capsys):
     assert Path(name, "results.jsonl").read_bytes() == before
 
 
+@every_folder
 def test_every_field_of_its_results_is_read(name, capsys):
     assert main(["show", name, "--json"]) == 0
     shown = [json.loads(line) for line in capsys.readouterr().out.encode().splitlines()]
@@ -66,7 +93,59 @@ def test_every_field_of_its_results_is_read(name, capsys):
     assert all(
         result.items() >= recorded[result["id"], result["attempt"]].items() for result in shown
     )
-    assert main(["report", name]) == main(["compare", name, name]) == 0
+
+
+@every_folder
+def test_it_is_compared_reported_exported_and_viewed(name, capsys):
+    ids = {item["id"] for item in read_jsonl(f"{name}/results.jsonl")}
+    assert main(["compare", name, name]) == (2 if name == "generate" else 0)  # it has no scores
+    assert main(["report", name, "--out", "report.html"]) == 0
+    assert min(ids) in Path("report.html").read_text()
+    assert main(["export", name, "--out", "results.jsonl"]) == 0
+    assert {result["id"] for result in read_jsonl("results.jsonl")} == ids
+    with viewing(name) as url:
+        assert httpx.get(f"{url}snapshot").is_success
+        assert all(httpx.get(f"{url}item?place=0").json())
+
+
+@pytest.mark.parametrize("name", [n for n in COMMANDS if n != "featurebench"], indirect=True)
+def test_rescoring_it_changes_no_figure(name, provider, capsys):
+    recorded = json.loads(Path(name, "summary.json").read_text())
+    if name == "judge-generate":  # a resume tells it where its template has moved to
+        run_again(name, provider, capsys)
+    assert main(["rescore", name, "--json"]) == 0
+    assert figures(json.loads(capsys.readouterr().out)) == pytest.approx(figures(recorded))
+
+
+@pytest.mark.parametrize("name", [*KEPT_INPUTS, REWARD], indirect=True)
+def test_the_rows_and_requests_that_it_kept_are_read_without_the_data(name, capsys):
+    for file in Path().glob("*.jsonl"):
+        file.unlink()
+    first = read_jsonl(f"{name}/results.jsonl")[0]["id"]
+    assert main(["show", name, "--id", first]) == 0
+    kept, _, sent = capsys.readouterr().out.partition("sent (")
+    assert "What is" in kept and "What is" in sent
+    assert main(["export", name, "--rows"]) == 0
+    assert "What is" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["gate"], indirect=True)
+def test_its_decision_stands(name, provider):
+    decision = json.loads(Path(name, "summary.json").read_text())["decision"]
+    assert decision["outcome"] == "passed" and decision["items"] < len(read_jsonl("sums.jsonl"))
+    assert main(command(name, provider.url)) == 0
+    assert (
+        json.loads(Path(name, "summary.json").read_text())["decision"].items() >= decision.items()
+    )
+
+
+@pytest.mark.parametrize("name", [REWARD], indirect=True)
+@pytest.mark.parametrize("has_results", [True, False])
+def test_a_reward_gives_the_scores_that_it_paid_for(name, provider, has_results):
+    if not has_results:
+        Path(name, "results.jsonl").unlink()
+    assert rewards(provider.url) == pytest.approx([7 / 9] * 3)
+    assert not provider.bodies
 
 
 @pytest.mark.parametrize("name", [n for n in COMMANDS if n != "featurebench"], indirect=True)

@@ -11,7 +11,7 @@ from openai.types.shared import chat_model
 
 from tests.support import ROOT
 
-EXAMPLES = ["README.md", "engine.toml", "docs/*.md", "examples/**/*.py", "examples/**/*.toml"]
+EXAMPLES = ["README.md", "engine.toml", "docs/**/*.md", "examples/**/*.py", "examples/**/*.toml"]
 EXAMPLES += ["engine/**/*.py", "engine/**/*.toml", "checkers/**/*.py", "adapters/**/*.py"]
 NAME = re.compile(r"\b(?:gpt-\d|claude-(?:[a-z]+-)?\d|gemini-\d)[\w.-]*\w|(?<=openai/)o\d[\w-]*")
 FOLDER = re.compile(r"runs/\S+")

@@ -61,7 +61,7 @@ def described(name, value):
     if not inspect.isclass(value):
         return {name: arguments_of(value) if callable(value) else ""}
     if value in HANDED_OVER or issubclass(value, NEVER_MADE) or getattr(value, "_is_protocol", 0):
-        own = " ".join(sorted(getattr(value, "__struct_fields__", ())))
+        own = " ".join(sorted(f for f in getattr(value, "__struct_fields__", ()) if f[0] != "_"))
     else:
         own = arguments_of(value)
     members = (

@@ -60,5 +60,5 @@ async def test_a_client_that_leaves_ends_its_run_and_no_other(service, provider)
         await anext(reply.aiter_lines())
     assert len((await service.post("/judge", json=pairs(60))).text.splitlines()) == 60
     sent = len(provider.bodies)
-    await asyncio.sleep(0.5)
-    assert len(provider.bodies) == sent < 5000
+    assert len((await service.post("/judge", json=pairs(20))).text.splitlines()) == 20
+    assert len(provider.bodies) == sent + 20 < 5000

@@ -6,10 +6,10 @@ they are sent together, and each would write.
 """
 
 from collections.abc import Sequence
-from os.path import commonprefix
 from typing import Any
 
 from engine.api.models import Message
+from engine.text import shared_opening
 
 _MARK = {"type": "ephemeral"}
 _SHORTEST = 2000  # characters: no model caches fewer than 512 tokens
@@ -61,7 +61,7 @@ def _common_end(ours: Sequence[Message], theirs: Sequence[Message]) -> tuple[int
     end = None
     for number, (a, b) in enumerate(zip(ours, theirs, strict=False)):
         if a != b:
-            shared = commonprefix([a.content, b.content]) if a.role == b.role else ""  # noqa: RUF071
+            shared = shared_opening([a.content, b.content]) if a.role == b.role else ""
             place = shared.rfind("\n") + 1
             # The API refuses a block that is only white space.
             has_two_parts = shared[:place].strip() and b.content[place:].strip()

@@ -1,6 +1,7 @@
 """Puts each protocol's streamed events together into the body of its ordinary reply."""
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from engine.calls.wire import StreamFormat
 
 _STREAM = b',"stream":true'
 _DONE = b"[DONE]"
+_EMPTY_DELTA = re.compile(rb'"delta": ?""')
 
 
 def _parsed(payload: bytes) -> dict[str, Any]:
@@ -189,17 +191,21 @@ class _Messages:
 class _Responses:
     """The last event holds the whole response, so the others only keep the connection busy."""
 
-    size = 0
+    _ITEM_BEGINS = "response.output_item.added"
     _LAST = ("response.completed", "response.incomplete", "response.failed")
 
     def __init__(self) -> None:
+        self.size = 0
         self._body: bytes | None = None
 
     def add(self, payloads: Iterable[bytes]) -> None:
         for payload in payloads:
             if b'.delta"' in payload[:64]:
+                self.size += not _EMPTY_DELTA.search(payload)
                 continue
             event = _parsed(payload)
+            # Hidden reasoning has an item, and no deltas.
+            self.size += bool(event.get("delta")) or event.get("type") == self._ITEM_BEGINS
             if event.get("type") in self._LAST:
                 self._body = _encode(event.get("response"))
             elif event.get("type") == "error" or event.get("error"):

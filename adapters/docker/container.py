@@ -15,7 +15,7 @@ from aiodocker.stream import Stream
 from adapters.docker import owners
 from adapters.docker.daemon import FAULTS, explained
 from adapters.docker.disk import Disk, Space, default_cap, in_units
-from adapters.docker.shell import Shell, is_open
+from adapters.docker.shell import Shell
 from engine.api.sandbox import MAX_OUTPUT, ContainerSpec, Ran
 from engine.errors import EngineError, ItemError
 
@@ -77,7 +77,7 @@ class DockerContainer:
                 await owners.remove(self._docker, self._name)
 
     async def enforce_cap(self) -> None:
-        """For daemons without quotas. It is slow, as the daemon adds up the container's files."""
+        """Where the daemon has no quotas, end a container that wrote too much. This is slow."""
         with anyio.move_on_after(_TIME_TO_COPY), suppress(*FAULTS):
             if self._name and not self._has_quota:
                 described = await self._docker.containers.container(self._name).show(size="true")
@@ -94,8 +94,9 @@ class DockerContainer:
         except FAULTS:
             log.debug("%s could not be removed, and will end by itself", name, exc_info=True)
         finally:
-            if stream and is_open(stream):
-                await stream.close()
+            if stream:
+                with suppress(AssertionError, OSError):  # the daemon may have closed its end
+                    await stream.close()
 
     async def renew(self) -> None:
         await self.remove()
@@ -107,7 +108,7 @@ class DockerContainer:
         async with self._during(phase):
             ran = await self._shell.run(command, timeout, max_output)
         if ran.exit_code != 0:
-            await self._excuse_for_a_full_disk()
+            await self._raise_if_disk_is_full()
         return ran
 
     async def write(self, path: str, content: bytes) -> None:
@@ -117,7 +118,7 @@ class DockerContainer:
                     await self._shell.write(path, content)
         except ItemError as error:
             if "No space left" in str(error):
-                await self._excuse_for_a_full_disk()
+                await self._raise_if_disk_is_full()
             raise
 
     async def read(self, path: str, max_size: int = MAX_OUTPUT) -> bytes | None:
@@ -151,8 +152,8 @@ class DockerContainer:
                 self._disk.has_quotas = self._has_quota = False
         return await create(self._config, name=self._name)
 
-    async def _excuse_for_a_full_disk(self) -> None:
-        """A command that failed on a full disk says nothing of the code that it ran."""
+    async def _raise_if_disk_is_full(self) -> None:
+        """Raise if the disk is full, so that a failed command is not blamed on the item."""
         if (space := await self._disk.space()) is None:
             if not self._has_quota:
                 await self._check_room_from_inside()

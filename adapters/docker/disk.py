@@ -41,7 +41,7 @@ class Disk:
         """Until the daemon refuses one, which it does if the disk is not mounted for them."""
 
     async def space(self) -> Space | None:
-        """None if the disk cannot be seen from this process."""
+        """The disk's size and free space, or `None` if this process cannot see the disk."""
         with suppress(OSError):
             if self._folder:
                 usage = await in_thread(shutil.disk_usage, self._folder)

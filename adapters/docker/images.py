@@ -41,7 +41,7 @@ class _Wanted:
 
 
 class Images:
-    """Whoever first needs an image fetches it. Only those who need the same one wait."""
+    """Pulls an image when a task first needs it. Tasks that need other images do not wait."""
 
     def __init__(self, docker: Docker, disk: Disk, slots: int, *, remove_pulled: bool) -> None:
         self._docker = docker
@@ -150,7 +150,7 @@ class Images:
         return found
 
     async def _id_of(self, image: str) -> str:
-        """Empty if the daemon does not have it."""
+        """The image's id, or an empty text if the daemon does not have it."""
         try:
             with anyio.fail_after(_LONGEST_SILENCE):
                 return str((await self._docker.images.inspect(image))["Id"])

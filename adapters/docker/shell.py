@@ -38,7 +38,7 @@ _KILLED = b"end"
 _TIME_TO_KILL = 60.0
 
 
-def is_open(stream: Stream) -> bool:
+def _is_open(stream: Stream) -> bool:
     """aiodocker has no way to ask, and fails an assertion on a stream that the daemon closed."""
     connection = stream._resp and stream._resp.connection
     return bool(connection and connection.transport)
@@ -78,7 +78,7 @@ class Shell:
     async def _send(self, order: str, content: bytes = b"") -> None:
         if "\0" in order:
             raise ValueError("a command or path cannot hold a NUL")
-        if not is_open(self._stream):
+        if not _is_open(self._stream):
             raise EOFError("the container has ended")
         if self._is_busy:
             raise EOFError("an earlier call was cancelled or is still going; renew the container")

@@ -15,7 +15,7 @@ Side = Literal["left", "right"]
 
 
 class Settings(Struct, frozen=True, kw_only=True):
-    """A benchmark gives those that it has options for."""
+    """How to load a local model. A benchmark sets those that it has options for."""
 
     model: str
     revision: str | None = None
@@ -71,7 +71,7 @@ def _located(name: str) -> str:
 
 @contextmanager
 def loading(name: str) -> Iterator[None]:
-    """Whatever goes wrong in loading is a fault of the name, the files or the options."""
+    """Turn any failure to load a model into an `InputError`."""
     try:
         yield
     except EngineError:

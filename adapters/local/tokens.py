@@ -43,7 +43,7 @@ def load_tokenizer(name: str, revision: str | None, *, trust_remote_code: bool) 
 
 
 def _with_usual_role(message: Message) -> Message:
-    """Templates compare roles exactly, and many silently leave out a turn that matches none."""
+    """The turn with its role spelt as templates expect, since many drop any other in silence."""
     return Message(_ROLES.get(message.role.strip().lower(), message.role), message.content)
 
 

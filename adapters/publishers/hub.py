@@ -7,10 +7,16 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from huggingface_hub import CommitOperationAdd, EvalResult, HfApi, RepoCard, get_token
+from huggingface_hub import (
+    CommitOperationAdd,
+    EvalResult,
+    HfApi,
+    ModelCardData,
+    RepoCard,
+    get_token,
+)
 from huggingface_hub.errors import EntryNotFoundError, HFValidationError
-from huggingface_hub.repocard_data import eval_results_to_model_index
-from huggingface_hub.utils._validators import validate_repo_id
+from huggingface_hub.utils import validate_repo_id
 
 from engine.errors import InputError, RunStopped, describe
 from engine.text import redact
@@ -67,7 +73,8 @@ def add_to_card(model: str, revision: str | None, results: Sequence[Mapping[str,
         parent = hub.model_info(model, revision=revision).sha
         card = RepoCard(_card_text(hub, model, parent), ignore_metadata_errors=True)
         evaluated = [EvalResult(**result) for result in results]
-        (entry,) = eval_results_to_model_index(model.rpartition("/")[2], evaluated)
+        added = ModelCardData(model_name=model.rpartition("/")[2], eval_results=evaluated)
+        (entry,) = added.to_dict()["model-index"]  # type: ignore[no-untyped-call]
         index = card.data.get("model-index") or [{**entry, "results": []}]
         for result in entry["results"]:
             _merge(index[0].setdefault("results", []), result)

@@ -55,8 +55,13 @@ def _with_tokenizer(encoder: "Encoder", messages: Sequence[Message]) -> Text:
     writer = encoder.writer
     encoded = encoder.encode(text := writer.render(messages))
     tokenizer = writer.tokenizer
+    if encoded.truncated:
+        opening, _, closing = writer.framed_ids(text)  # the server adds these to a text again
+        kept = encoded.ids[len(opening) : len(encoded.ids) - len(closing)]
+        text = tokenizer.decode(kept, clean_up_tokenization_spaces=False)
+        return Text(messages, text, encoded.ids, writer.template_name)
     if tokenizer.bos_token and tokenizer.encode("")[:1] == [tokenizer.bos_token_id]:
         text = text.removeprefix(tokenizer.bos_token)
     if writer.template and tokenizer.eos_token and tokenizer.encode(text) != encoded.ids:
         text += tokenizer.eos_token  # a named template leaves the closing token to the encoder
-    return Text(messages, text, encoded.ids if encoded.truncated else None, writer.template_name)
+    return Text(messages, text, template=writer.template_name)

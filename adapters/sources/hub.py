@@ -9,8 +9,7 @@ from typing import Any
 
 import datasets
 from huggingface_hub import HfApi, constants
-from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils.tqdm import (
+from huggingface_hub.utils import (
     are_progress_bars_disabled,
     disable_progress_bars,
     enable_progress_bars,
@@ -43,7 +42,7 @@ def read(location: Location) -> Iterator[RawRow]:
 
 @contextmanager
 def _configured(endpoint: str | None) -> Iterator[None]:
-    """The library's settings are the process's, so they are changed for one load and put back."""
+    """Change the libraries' process-wide settings for one load, and then put them back."""
     wanted = {
         "HF_UPDATE_DOWNLOAD_COUNTS": False,  # reports to a counter even when the files are local
         "USE_PARQUET_EXPORT": False,  # asks a second host, which a mirror lacks
@@ -88,8 +87,8 @@ def _load_from(name: str, location: Location, revision: str | None = None) -> Ma
 
 
 def _cache_of(location: Location) -> Path:
-    name = repo_folder_name(repo_id=location.name, repo_type="dataset")
-    return Path(constants.HF_HUB_CACHE, name)
+    """The set's folder, in the layout that the Hub's client documents for its cache."""
+    return Path(constants.HF_HUB_CACHE, f"datasets/{location.name}".replace("/", "--"))
 
 
 def _reference(location: Location) -> Path:
@@ -98,7 +97,7 @@ def _reference(location: Location) -> Path:
 
 
 def _remember_commit(location: Location) -> None:
-    """The library does so only for what it downloads by the branch's own name."""
+    """Record the branch's commit in the cache, which the library skips for a pinned load."""
     if location.commit and location.commit != location.revision:
         with suppress(OSError):  # the cache may be read-only
             _reference(location).parent.mkdir(parents=True, exist_ok=True)
@@ -106,7 +105,7 @@ def _remember_commit(location: Location) -> None:
 
 
 def _load_cached(location: Location) -> Mapping[str, Any]:
-    """Offline, the library ignores a revision, and cannot find a set that was read by its file."""
+    """Load the revision from the cache. Offline, the library would ignore revision and file."""
     commit = location.commit = _cached_commit(location)
     if commit is None:
         return _load_from(location.name, location)

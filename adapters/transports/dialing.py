@@ -5,7 +5,10 @@ import os
 import socket
 import ssl
 from base64 import b64encode
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlsplit
@@ -13,10 +16,13 @@ from urllib.parse import SplitResult, quote, unquote, urlsplit
 import anyio
 from msgspec import Struct
 
+from adapters.transports.tls import TlsLayer
 from engine.calls.wire import CONNECT_TIMEOUT, USER_AGENT, Fault
 from engine.threads import in_thread
 
-_HANDSHAKE_TIMEOUT = 20.0  # thousands of them may be waiting for this process's one core
+_HANDSHAKE_TIMEOUT = 20.0  # thousands of them may be waiting for a core
+_MOST_HANDSHAKE_THREADS = 4
+_BEGUN_AT_ONCE = 16
 _ADDRESSES_LAST = 30.0
 _NEXT_ADDRESS_AFTER = 0.25
 _KEEPALIVE_AFTER = 30  # seconds; a NAT forgets a silent connection while a model thinks
@@ -59,17 +65,25 @@ class Dialer:
         self._addresses: dict[tuple[str, int], tuple[float, list[Any]]] = {}
         self._loading = anyio.Lock(fast_acquire=True)
         self._resolving: dict[tuple[str, int], anyio.Lock] = {}
+        spare_cores = min(max((os.cpu_count() or 1) - 1, 1), _MOST_HANDSHAKE_THREADS)
+        self._handshakes = ThreadPoolExecutor(spare_cores, "engine-tls")
+        # So that handshakes end, and requests start, without waiting for all the others to begin.
+        self._beginning = anyio.Semaphore(_BEGUN_AT_ONCE, fast_acquire=True)
+
+    def close(self) -> None:
+        """It waits only for the steps of handshakes that have begun, which take milliseconds."""
+        self._handshakes.shutdown(cancel_futures=True)
 
     async def connect(self, route: Route, protocol: asyncio.Protocol) -> None:
         """Raises `Fault`. Nothing has been sent to the server by then."""
         server, proxy = route.server, route.proxy
         try:
             if proxy is None or route.is_forwarded:
-                await self._attach(protocol, proxy or server, await self._socket(proxy or server))
+                await self._attach(protocol, proxy or server, self._socket)
             elif proxy.scheme in _PORTS:
                 await self._tunnel(protocol, proxy, server)
             else:
-                await self._attach(protocol, server, await _socks_socket(proxy, server))
+                await self._attach(protocol, server, partial(_socks_socket, proxy))
         except (OSError, UnicodeError) as error:
             way = f" through the proxy {_authority(proxy)}" if proxy else ""
             reason = str(error) or (
@@ -105,44 +119,52 @@ class Dialer:
             return addresses
 
     async def _attach(
-        self, protocol: asyncio.Protocol, address: SplitResult, opened: socket.socket
+        self,
+        protocol: asyncio.Protocol,
+        address: SplitResult,
+        open_socket: Callable[[SplitResult], Awaitable[socket.socket]],
     ) -> asyncio.Transport:
-        try:
-            tls = await self._tls_arguments(address) if address.scheme == "https" else {}
-        except BaseException:
-            opened.close()
-            raise
-        loop = asyncio.get_running_loop()
-        transport, _ = await loop.create_connection(lambda: protocol, sock=opened, **tls)
-        return transport
+        tls = await self._tls_layer(address) if address.scheme == "https" else None
+        loop, opened = asyncio.get_running_loop(), await open_socket(address)
+        transport, _ = await loop.create_connection(lambda: tls or protocol, sock=opened)
+        if tls:
+            await _secure(tls, protocol)
+        return tls or transport
 
     async def _tunnel(
         self, protocol: asyncio.Protocol, proxy: SplitResult, server: SplitResult
     ) -> None:
-        tls, target = await self._tls_arguments(server), _authority(server, with_port=True)
+        tls, target = await self._tls_layer(server), _authority(server, with_port=True)
         tunnel = _Tunnel()
-        transport = await self._attach(tunnel, proxy, await self._socket(proxy))
+        transport = await self._attach(tunnel, proxy, self._socket)
         try:
             fields = {"host": target, **_login("proxy-authorization", proxy)}
             transport.write(_head(f"CONNECT {target}", fields) + b"\r\n")
             with anyio.fail_after(_HANDSHAKE_TIMEOUT):
                 await tunnel.wait_until_open()
-            loop = asyncio.get_running_loop()
-            secured = await loop.start_tls(transport, protocol, tls.pop("ssl"), **tls)
         except BaseException:
             transport.abort()
             raise
-        protocol.connection_made(secured or transport)
+        transport.set_protocol(tls)
+        tls.connection_made(transport)
+        await _secure(tls, protocol)
 
-    async def _tls_arguments(self, address: SplitResult) -> dict[str, Any]:
+    async def _tls_layer(self, address: SplitResult) -> TlsLayer:
         async with self._loading:
             self._tls = self._tls or await in_thread(_tls_context)
-        host = address.hostname
-        return {
-            "ssl": self._tls,
-            "server_hostname": host,
-            "ssl_handshake_timeout": _HANDSHAKE_TIMEOUT,
-        }
+        layer = TlsLayer(self._tls, address.hostname, self._handshakes)
+        async with self._beginning:
+            await layer.prepare()
+        return layer
+
+
+async def _secure(tls: TlsLayer, protocol: asyncio.Protocol) -> None:
+    try:
+        with anyio.fail_after(_HANDSHAKE_TIMEOUT):
+            await tls.handshake(protocol)
+    except BaseException:
+        tls.abort()
+        raise
 
 
 class _Tunnel(asyncio.Protocol):

@@ -15,16 +15,11 @@ from typing import Any, cast
 import anyio.lowlevel
 import httptools
 
+from adapters.transports.closing import Closed, examine
 from adapters.transports.dialing import Dialer, Route
 from engine.calls.wire import IDLE_TIMEOUT, LINGER, MAX_REPLY, Fault, Reply, Sink
 
 _GZIP_OR_ZLIB = 47
-_CLOSED_AT_ONCE = 0.15
-_RESET_AT_ONCE = 1.0
-
-
-class _NotTaken(Exception):
-    """The server was closing the connection as the request was written."""
 
 
 class _Server:
@@ -34,6 +29,8 @@ class _Server:
         self.route = Route.to(url)
         self.idle: deque[_Connection] = deque()
         self.last_sent_at = self.last_answered_at = -math.inf
+        self.round_trip = 1.0
+        """At most this, going by the quickest that a connection has been made."""
         self._unwritten: list[tuple[asyncio.Transport, bytes]] = []
 
     def write_soon(self, transport: asyncio.Transport, request: bytes) -> None:
@@ -44,6 +41,9 @@ class _Server:
         if not self._unwritten:
             asyncio.get_running_loop().call_soon(self._write_all)
         self._unwritten.append((transport, request))
+
+    def is_unwritten(self, transport: asyncio.Transport) -> bool:
+        return any(each is transport for each, _ in self._unwritten)
 
     def _write_all(self) -> None:
         unwritten, self._unwritten = self._unwritten, []
@@ -115,7 +115,7 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
-        self._connecting_took = monotonic() - self._started
+        self._server.round_trip = min(self._server.round_trip, monotonic() - self._started)
         self._peers.add(self)
 
     def data_received(self, data: bytes) -> None:
@@ -140,19 +140,18 @@ class _Connection(asyncio.Protocol):
         self.connection_lost(None)  # at once, so that no further request is written to it
 
     def connection_lost(self, error: Exception | None) -> None:
-        if not hasattr(self, "_transport"):  # the handshake inside a tunnel failed
-            return
         has_length = b"content-length" in self._headers or b"transfer-encoding" in self._headers
         if self._headers and not (has_length or error):  # such a body ends with its connection
             self.on_message_complete()
-        if self._reply and self._was_closing(error):
-            self.close(_NotTaken())
+        if self._reply and not self._reply.done() and self.idle_since and not self._received:
+            self.close(self._closed(error))
         self.close(Fault("broken", f"the request failed: {error or 'the connection was closed'}"))
 
-    def _was_closing(self, error: Exception | None) -> bool:
-        """No work was done for a request whose reused connection ended within a round trip."""
-        grace = (_RESET_AT_ONCE if error else _CLOSED_AT_ONCE) + min(self._connecting_took, 1.0)
-        return bool(self.idle_since) and not self._received and monotonic() - self._sent_at < grace
+    def _closed(self, error: Exception | None) -> Closed:
+        if self._server.is_unwritten(self._transport):
+            return Closed()
+        seconds = monotonic() - self._sent_at
+        return examine(self._transport, error, seconds, self._server.round_trip)
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self._headers[name.lower()] = value
@@ -223,7 +222,9 @@ class Http1Transport:
             try:
                 reply = await connection.send(request, timeout, sink)
                 break
-            except _NotTaken:
+            except Closed as closed:
+                if await closed.was_read():
+                    raise Fault("broken", "the request failed: the connection was closed") from None
                 connection = await self._connect(server)
             except BaseException:
                 connection.close()
@@ -234,6 +235,7 @@ class Http1Transport:
     async def aclose(self) -> None:
         for connection in list(self._connections):
             connection.close(Fault("broken", "the engine was closed"))
+        self._dialer.close()
         await anyio.lowlevel.checkpoint()  # sockets close on the loop's next turn
 
     def _new_head(self, url: str, headers: Mapping[str, str]) -> bytes:

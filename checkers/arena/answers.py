@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from checkers.judging.answering import ID_COLUMNS, name_of, question_of, text_in, wording_of
-from checkers.judging.conversations import PROMPT_COLUMNS, as_text
-from checkers.judging.responses import Response, ResponseIndex, read_responses
-from checkers.judging.saved_answers import AnswerFinder
+from checkers.judging.conversations import PROMPT_COLUMNS
+from checkers.judging.messages import as_text
+from checkers.judging.responses import AnswerFinder, Response, ResponseIndex, read_responses
 from engine.api.models import Message
 from engine.datasets.rows import Data, Dataset, Row
+from engine.datasets.sources import is_run_folder
 from engine.digests import digest
 from engine.errors import InputError
 
@@ -54,7 +56,7 @@ def _entry(written: File) -> tuple[str, str]:
         return path.resolve().name, text
     stem = Path(path.stem).stem if path.suffix in _COMPRESSED else path.stem
     # AlpacaEval and our runs give the file the same name in every model's folder.
-    is_of_run = stem == "results" and path.with_name("run.json").exists()
+    is_of_run = stem == "results" and is_run_folder(path.parent)
     return path.resolve().parent.name if is_of_run or stem == "model_outputs" else stem, text
 
 
@@ -68,6 +70,8 @@ class Prompt(Struct):
     """That of the file of prompts, which stands for both sides."""
     systems: dict[str, str] = {}
     """The system text under which each model answered."""
+    row: Row[Any] | None = None
+    """Its row in the file of prompts, for the run to keep."""
 
     def shown_for(self, a: str, b: str) -> tuple[list[Message], dict[str, Any]]:
         """What the judge is shown for two models, and the metadata of their pair."""
@@ -79,7 +83,7 @@ class Prompt(Struct):
 
 
 class Answers:
-    """Files are joined by the prompt's wording, and one that has no prompts by its ids."""
+    """Each model's answers, joined by the prompt's wording or, in a file without prompts, by id."""
 
     def __init__(self, find_answer: AnswerFinder) -> None:
         self._find_answer = find_answer
@@ -90,7 +94,7 @@ class Answers:
         self._is_fixed = False
 
     async def read_prompts(self, data: Data, dataset: Dataset, split: str | None) -> None:
-        """Only these prompts are then played, in their order and under their ids."""
+        """Read a file of prompts. Only these are then played, in their order and by their ids."""
         seen = Counter[str]()
         async for row in data._rows(dataset, dict[str, Any], split=split, columns=_COLUMNS):
             turns, fields = question_of(row, row.value)[0], row.value
@@ -98,10 +102,11 @@ class Answers:
             self._ids[name] = key
             self.prompts[key] = Prompt(
                 name,
-                _spoken(turns),
+                _without_system(turns),
                 text_in(fields, "group") or _wording(key),
                 text_in(fields, "subset") or text_in(fields, "category"),
                 _system(turns),
+                row=replace(row, value=None),
             )
         self._is_fixed = True
 
@@ -118,7 +123,10 @@ class Answers:
         self._index.close()
 
     async def _rows(self, data: Data, files: Mapping[str, File]) -> AsyncIterator[Row[Response]]:
-        """Files with prompts are read first, as they say what the other files' ids stand for."""
+        """Every file's answers, keyed by model and prompt.
+
+        Files with prompts are read first, as they say what the other files' ids stand for.
+        """
         waiting = [(model, file, False) for model, file in files.items()]
         for model, file, has_waited in waiting:
             seen, writers = Counter[str](), dict[str, str]()
@@ -137,7 +145,7 @@ class Answers:
         name, turns = row.value.key or row.value.id, row.value.prompt
         key = self._key_by_id(row, name, seen) if turns is None else _key(turns, seen, row.origin)
         if turns and key and not self._is_fixed:
-            self.prompts.setdefault(key, Prompt(key, _spoken(turns), _wording(key)))
+            self.prompts.setdefault(key, Prompt(key, _without_system(turns), _wording(key)))
             if name:
                 self._ids[name] = key if self._ids.get(name, key) == key else None
         if key is None or key not in self.prompts:
@@ -157,7 +165,7 @@ class Answers:
 
 
 def _key(turns: Sequence[Message], seen: Counter[str], origin: str) -> str:
-    """A prompt that a file repeats is played again, between each file's next answers to it."""
+    """A digest of the prompt, with a number added if the file has had this prompt before."""
     key = digest(wording_of(turns), origin)[:12]
     seen[key] += 1
     return key if seen[key] == 1 else f"{key}-{seen[key]}"
@@ -168,8 +176,8 @@ def _wording(key: str) -> str:
     return key.partition("-")[0]
 
 
-def _spoken(turns: Sequence[Message]) -> list[Message]:
-    """The same whichever file they came from, so that adding a file changes no request."""
+def _without_system(turns: Sequence[Message]) -> list[Message]:
+    """The turns without system text or outer white space, which differ between files."""
     spoken = (turn for turn in turns if turn.role != "system")
     return [Message(turn.role, wording_of([turn])) for turn in spoken]
 
@@ -183,6 +191,6 @@ def _keyed(row: Row[Response], model: str, key: str) -> Row[Response]:
 
 
 def _check_one_model(row: Row[Response], key: str, writers: dict[str, str]) -> None:
-    """Names may vary within a file, as a router's do, but not between answers to one prompt."""
+    """Refuse a file in which two models answer one prompt. A router's names may vary."""
     if (name := row.value.model) and name != (first := writers.setdefault(_wording(key), name)):
         raise row.error(f"answers of {first} and {name} must be in a file each")

@@ -3,7 +3,7 @@
 import os
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import combinations
 from os import PathLike
 from typing import Annotated, Any, Literal
@@ -17,9 +17,10 @@ from checkers.arena.answers import Answers, File, Prompt, by_name
 from checkers.arena.style import style_of
 from checkers.arena.verdicts import Format, Game, Markers, OneToken
 from checkers.judging.pair_template import PairTemplate
-from checkers.judging.panel import UNASKED, Panel, undecided
-from checkers.judging.template import text_or_file
-from engine.api.benchmark import Needs
+from checkers.judging.panel import Ballot, Panel, ask_until_majority, why_undecided
+from checkers.judging.responses import AnswerFinder
+from checkers.judging.template import system_message
+from engine.api.benchmark import STOPPING_OPTIONS, Needs
 from engine.api.models import ChatRequest, Completion, Message
 from engine.api.options import Option
 from engine.api.ports import Ports
@@ -34,7 +35,6 @@ _ITEMS_PER_TURN = 64
 
 Order = tuple[int, int]
 """Which of a pair's answers is shown first, and which second."""
-Cast = tuple[Completion, dict[str, Any]]
 
 
 class Pair(Struct, frozen=True):
@@ -85,6 +85,8 @@ class Arena(Panel, kw_only=True, frozen=True):
     verbatim: Annotated[bool, Option("Do not add how to write the verdict to the prompt.")] = False
     split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
 
+    _without_flags = (*STOPPING_OPTIONS, "n_containers")
+
     def needs(self) -> Needs:
         if len(self._files) < 2:
             raise InputError("`answers` takes a file for each of two or more models")
@@ -105,6 +107,7 @@ class Arena(Panel, kw_only=True, frozen=True):
                 await answers.read_prompts(data, self.dataset, self.split)
             await answers.read(data, self._files)
             for key, prompt in answers.prompts.items():
+                data._last_row = prompt.row
                 samples = {model: answers.of(model, key) for model in self._files}
                 for count, item in enumerate(self._pairs(prompt, samples, data)):
                     yield item
@@ -115,7 +118,7 @@ class Arena(Panel, kw_only=True, frozen=True):
         pair, orders = item.data, self._orders(item)
         polls = await gather([self._poll(pair, order, ports) for order in orders])
         games = [self._game(poll) for poll in polls]
-        cast = [each for poll in polls for each in poll]
+        ballots = [ballot for poll in polls for ballot in poll]
         detail: dict[str, Any] = {
             "models": pair.models,
             "verdict": None,
@@ -124,13 +127,12 @@ class Arena(Panel, kw_only=True, frozen=True):
                 for order, game in zip(orders, games, strict=True)
             ],
             "styles": [list(style_of(answer)) for answer in pair.answers],
-            "votes": [vote for _, vote in cast],
+            **self._recorded_votes(ballots, len(orders)),
         }
-        if unasked := len(orders) * len(self.voters) - len(cast):
-            detail[UNASKED] = unasked
-        if (match := _together(games, orders)) is None:
-            why = undecided([reply for reply, _ in cast], [vote["verdict"] for _, vote in cast])
-            return Outcome(status="unreadable" if self.logprobs else why, detail=detail)
+        if (match := _match_of(games, orders)) is None:
+            # A reply of one token always ends at its limit, so it was not cut off.
+            status = "unreadable" if self.logprobs else why_undecided(ballots)
+            return Outcome(status=status, detail=detail)
         winner = "tie" if match.share == 0.5 else pair.models[match.share < 0.5]
         detail |= {"verdict": winner, "battles": match.battles}
         return Outcome(score=match.share, detail=detail)
@@ -167,12 +169,16 @@ class Arena(Panel, kw_only=True, frozen=True):
             yield item
 
     @cached_property
+    def _find_answer(self) -> AnswerFinder:
+        return AnswerFinder(self._reasoning_end)
+
+    @cached_property
     def _files(self) -> dict[str, File]:
         return by_name(self.answers)
 
     @cached_property
     def _baseline(self) -> str | None:
-        """It may be given by its name or by its file."""
+        """The baseline's name, whether the user gave that or its file."""
         if self.baseline is None or self.baseline in self._files:
             return self.baseline
         for name, file in self._files.items():
@@ -197,9 +203,9 @@ class Arena(Panel, kw_only=True, frozen=True):
 
     @cached_property
     def _opening(self) -> list[Message]:
-        if self.system:
-            return [Message("system", text_or_file(self.system))]
-        return [] if self.template else [Message("system", verdicts.GUIDANCE)]
+        if self.system or self.template:
+            return system_message(self.system)
+        return [Message("system", verdicts.GUIDANCE)]
 
     @cached_property
     def _ending(self) -> str:
@@ -219,11 +225,11 @@ class Arena(Panel, kw_only=True, frozen=True):
     def _pairs(
         self, prompt: Prompt, samples: Mapping[str, Sequence[str | None]], data: Data
     ) -> Iterator[Item[Pair]]:
-        """An id depends on no other model, so that a model can be added to a finished run."""
+        """One prompt's items. An id names only its two models, so a model can be added later."""
         for a, b in self._opponents:
             turns, metadata = prompt.shown_for(a, b)
             name, task = f"{prompt.id}/{' vs '.join(sorted((a, b)))}", (prompt.turns, a, b)
-            for attempt, (first, second) in enumerate(_side_by_side(samples[a], samples[b]), 1):
+            for attempt, (first, second) in enumerate(_paired_samples(samples[a], samples[b]), 1):
                 if first is None or second is None:
                     data.skip(f"pairs with no answer from {a if first is None else b}")
                     continue
@@ -234,60 +240,50 @@ class Arena(Panel, kw_only=True, frozen=True):
                     subset=f"{a} vs {b}",
                     group=prompt.group,
                     task=task,
-                    origin=f"the prompt {prompt.id}",
+                    origin=prompt.row.origin if prompt.row else f"the prompt {prompt.id}",
                     metadata=metadata,
                 )
 
     def _orders(self, item: Item[Pair]) -> list[Order]:
-        """One order is drawn by the models' names, so that another baseline changes no request."""
+        """Both orders, or one that is drawn by the models' names, whichever is the baseline."""
         if self.orders == "all":
             return [(1, 0), (0, 1)]
         a, b = item.data.models
         first = (int(digest((self.seed, item.id, item.attempt)), 16) + (a > b)) % 2
         return [(first, 1 - first)]
 
-    async def _poll(self, pair: Pair, order: Order, ports: Ports) -> list[Cast]:
+    async def _poll(self, pair: Pair, order: Order, ports: Ports) -> list[Ballot]:
         text = self._template.render(pair.prompt, *(pair.answers[side] for side in order))
         messages = [*self._opening, Message("user", text + self._ending)]
         request = replace(self._request, messages=messages)
+        return await self._ask_voters(
+            request, ports, partial(self._read, order), ask_until_majority
+        )
 
-        async def ask(member: int) -> Cast:
-            reply = await ports.complete(request, member)
-            return reply, self._vote(member, order, reply)
-
-        if not self._is_lazy:
-            return await gather(map(ask, self.voters))
-        # A verdict that more than half of the panel gives is the median, whatever the others say.
-        half = len(self.voters) // 2 + 1
-        cast = await gather(map(ask, self.voters[:half]))
-        if (given := {vote["verdict"] for _, vote in cast}) == {None} or len(given) > 1:
-            cast += await gather(map(ask, self.voters[half:]))
-        return cast
-
-    def _vote(self, member: int, order: Order, reply: Completion) -> dict[str, Any]:
+    def _read(self, order: Order, reply: Completion) -> dict[str, Any]:
         verdict = (reading := self._format.reading(reply)).verdict
-        vote = {"model": self.member_names[member], "order": order, "verdict": verdict}
+        vote = {"order": order, "verdict": verdict, **reading.remarks}
         if verdict is not None:
             vote["share"] = self._format.combine([verdict]).share
             if self.logprobs and not reply.logprobs:
                 vote["unweighted"] = True
-        return vote | {"reply": reply.text, **reading.remarks}
+        return vote
 
-    def _game(self, poll: Sequence[Cast]) -> Game | None:
-        readable = [vote["verdict"] for _, vote in poll if vote["verdict"] is not None]
+    def _game(self, poll: Sequence[Ballot]) -> Game | None:
+        readable = [ballot.verdict for ballot in poll if ballot.verdict is not None]
         return self._format.combine(readable) if readable else None
 
 
-def _side_by_side(
+def _paired_samples(
     a: Sequence[str | None], b: Sequence[str | None]
 ) -> Iterator[tuple[str | None, str | None]]:
-    """Each sample meets the other model's of the same number. One with fewer repeats them."""
+    """Pair two models' samples by number. The model with fewer repeats them."""
     a, b = a or [None], b or [None]
     return ((a[n % len(a)], b[n % len(b)]) for n in range(max(len(a), len(b))))
 
 
-def _together(games: Sequence[Game | None], orders: Sequence[Order]) -> Game | None:
-    """The share of the pair's first model. One order alone is biased, so all need a verdict."""
+def _match_of(games: Sequence[Game | None], orders: Sequence[Order]) -> Game | None:
+    """The first model's share over all orders, or `None` unless each order has a verdict."""
     played = [(game, order) for game, order in zip(games, orders, strict=True) if game]
     battles = sum(game.battles for game, _ in played)
     won = sum(game.battles * abs(order[0] - game.share) for game, order in played)

@@ -138,7 +138,7 @@ class _Likelihood:
         return _sums(self._pair, values, self._models, self._models)
 
     def _by_model(self, values: Floats) -> Floats:
-        """Added for `a`, and taken away for `b`."""
+        """Each model's total of the values, which count for `a` and against `b`."""
         sums = self._by_pair(values)
         return np.asarray(sums.sum(axis=1) - sums.sum(axis=0))
 

@@ -1,7 +1,7 @@
 """Turns an arena's results into win rates, ranks and the judge's audit."""
 
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
@@ -12,7 +12,6 @@ from checkers.arena.bradley_terry import Floats, Integers, Matches, Standing, fi
 from checkers.arena.style import Style
 from checkers.judging.audit import Audit
 from engine.api.records import Estimate, Result, Scores
-from engine.api.stats import Sample
 
 _TOO_WIDE = 0.8
 """The width of an interval from which a figure is better called unknown."""
@@ -77,8 +76,7 @@ class Tally:
         self._prompts: dict[str | None, int] = {}
         self._categories: dict[str | None, int] = {}
         self._numbers, self._values = array("q"), array("d")
-        self._conflicts = Audit()
-        self._audit: defaultdict[str, Sample] = defaultdict(Sample)
+        self._audit = Audit()
         self._counts = Counter[str]()
         self._unreadable = Counter[str]()
 
@@ -89,7 +87,7 @@ class Tally:
         if not detail:
             counts["failed"] += 1
             return
-        self._watch(detail, result.group)
+        self._add_to_audit(detail, result.group)
         if result.score is None or result.status != "scored":
             counts["undecided"] += 1
             return
@@ -104,10 +102,10 @@ class Tally:
         )
 
     def scores(self) -> Scores:
-        audit = {name: sample.estimate() for name, sample in sorted(self._audit.items())}
+        audit = self._audit.estimates()
         detail: dict[str, Any] = {"unscored": "left out", "baseline": self._baseline}
         detail |= {name: self._counts[name] for name in ("games", "unreadable_games")}
-        notes = [*self._losses(), *self._conflicts.notes()]
+        notes = [*self._notes_on_missing(), *self._audit.notes()]
         if not self._numbers:
             return Scores(audit=audit, notes=notes, detail=detail)
         table = self._table()
@@ -116,7 +114,7 @@ class Tally:
             | _figures("style_controlled", table.controlled),
             subsets=self._by_category(),
             audit=audit,
-            notes=[*notes, *self._explanation(table)],
+            notes=[*notes, *self._notes_on_ranks(table)],
             detail=detail | {"ranking": self._ranking(table), "style_effects": table.effects},
         )
 
@@ -135,11 +133,11 @@ class Tally:
             figures |= _figures(name, self._table(number).plain) if name else {}
         return figures
 
-    def _watch(self, detail: Mapping[str, Any], group: str | None) -> None:
+    def _add_to_audit(self, detail: Mapping[str, Any], group: str | None) -> None:
         """Each figure of the audit is a mean over pairs, and clustered by prompt."""
         votes, games = detail["votes"], detail["games"]
         firsts = [game["share"] for game in games if game["share"] is not None]
-        self._conflicts.add_conflicts(votes, "verdict")
+        self._audit.add_conflicts(votes, "verdict")
         self._counts["games"] += len(games)
         self._counts["unweighted"] += sum("unweighted" in vote for vote in votes)
         if lost := len(games) - len(firsts):
@@ -154,8 +152,7 @@ class Tally:
             "agreement_among_votes": _agreements(votes) if len(votes) > len(games) else [],
         }
         for name, values in seen.items():
-            if values:
-                self._audit[name].add(sum(values) / len(values), group)
+            self._audit.add(name, values, group)
 
     def _ranking(self, table: Table) -> list[dict[str, Any]]:
         return [
@@ -171,7 +168,7 @@ class Tally:
             for name, plain in table.plain.items()
         ]
 
-    def _losses(self) -> Iterator[str]:
+    def _notes_on_missing(self) -> Iterator[str]:
         counts = self._counts
         if lost := counts["unreadable_games"]:
             yield (
@@ -185,7 +182,7 @@ class Tally:
         if pairs := counts["other systems"]:
             yield f"Pairs whose system messages differ, so that the judge saw neither: {pairs:,}."
 
-    def _explanation(self, table: Table) -> Iterator[str]:
+    def _notes_on_ranks(self, table: Table) -> Iterator[str]:
         if unranked := [name for name in self._models if name not in table.plain]:
             yield f"Not ranked, as no verdict links them to the others: {', '.join(unranked)}."
         vague = [

@@ -15,7 +15,7 @@ from checkers.featurebench.tasks import TESTBED, Task
 from checkers.featurebench.testbed import Testbed, lifetime
 from checkers.featurebench.trials import Trials
 from engine.api.records import Artefacts, Item, Outcome
-from engine.api.sandbox import ContainerSpec, Sandbox
+from engine.api.sandbox import ContainerSpec, ImageSandbox
 from engine.errors import ItemError
 from engine.text import encodable
 from engine.threads import in_thread
@@ -65,14 +65,14 @@ class Attempt:
         self._log: list[str] = []
         self._files: dict[str, bytes] = {}
 
-    async def evaluate(self, sandbox: Sandbox) -> Outcome:
+    async def evaluate(self, sandbox: ImageSandbox) -> Outcome:
         try:
             graded = await self._grade(sandbox)
         except ItemError as error:
             return self._fault(str(error), traceback.format_exc())
         return await in_thread(self._outcome, graded)
 
-    async def validate(self, sandbox: Sandbox) -> Outcome:
+    async def validate(self, sandbox: ImageSandbox) -> Outcome:
         runs, folder = self._item.data.validation_runs, f"validation/{self._item.id}"
         async with self._trials(sandbox) as (trials, conditions):
             original = await self._originals.renew(conditions, trials)
@@ -86,7 +86,7 @@ class Attempt:
             artefacts=Artefacts(folder, {_LOG: self._encoded_log()}),
         )
 
-    async def _grade(self, sandbox: Sandbox) -> Graded:
+    async def _grade(self, sandbox: ImageSandbox) -> Graded:
         is_gold, graded = self._item.data.gold, Graded(EMPTY)
         has_patch = is_gold or bool((self._patch or b"").strip())
         if not (has_patch or self._review):
@@ -102,8 +102,8 @@ class Attempt:
         return graded
 
     @asynccontextmanager
-    async def _trials(self, sandbox: Sandbox) -> AsyncIterator[tuple[Trials, object]]:
-        """Comes with all that the original's outcomes depend on.
+    async def _trials(self, sandbox: ImageSandbox) -> AsyncIterator[tuple[Trials, object]]:
+        """Yield the item's `Trials`, and the conditions that the original's outcomes depend on.
 
         No container is asked for until one is needed, so waiting for those outcomes takes no slot.
         """

@@ -1,10 +1,10 @@
 """FeatureBench's options, and which predictions they select."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, cast
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -24,6 +24,7 @@ from engine.api.benchmark import Benchmark, FinishedRun, Needs
 from engine.api.options import Count, NotNegative, Option, Positive, inherited
 from engine.api.ports import Ports
 from engine.api.records import Item, Outcome, Result, Scores
+from engine.api.sandbox import ImageSandbox
 from engine.datasets.rows import Data, Dataset, Row
 from engine.digests import digest
 from engine.errors import InputError
@@ -33,6 +34,7 @@ from engine.threads import in_thread
 _HUB_ID = "LiberCoders/FeatureBench"
 _GOLD_FOLDER = Path("runs/gold")
 _VALIDATION_FOLDER = Path("runs/validate")
+_VALIDATION_RUNS = 4  # of the gold patch, to find flaky tests
 _LEAST_SIZE = 6 * 2**20  # Docker refuses less memory
 
 _Port = Annotated[int, Meta(ge=1, le=65535)]
@@ -81,12 +83,15 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
     validate: Annotated[
         bool, Option("Check the tasks themselves, with the gold patch and with no change.", "input")
     ] = False
-    validate_runs: Annotated[
-        Count, Option("How often --validate runs the gold patch, to find flaky tests.", "input")
-    ] = 4
 
     _engine_flags: ClassVar[Mapping[str, str]] = {"--n-concurrent": "n_containers"}
-    _later_options = ("disk", "remove_images", "validate", "validate_runs")
+    _help_sections: ClassVar[Mapping[str, Collection[str]]] = {
+        "containers": (
+            *("n_containers", "timeout", "memory", "cpus", "processes", "disk"),
+            *("network", "proxy_port", "remove_images"),
+        ),
+    }
+    _later_options = ("disk", "remove_images", "validate")
 
     def needs(self) -> Needs:
         if self.predictions_path is None and not self._is_validating:
@@ -126,7 +131,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
             item, self._originals, review=self.review_codes, proxy_port=self.proxy_port
         )
         act = attempt.validate if item.data.validation_runs else attempt.evaluate
-        return await act(ports.sandbox)
+        return await act(cast(ImageSandbox, ports.sandbox))
 
     def summarize(self, results: Iterable[Result]) -> Scores:
         return (metrics.score_validation if self._is_validating else metrics.score)(results)
@@ -193,7 +198,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
             )
 
     def _metadata(self, submission: Submission) -> dict[str, str]:
-        """A finding of --validate holds for the task under these limits. This blocks."""
+        """What --validate found of the task or, while validating, its cache key. This blocks."""
         key = digest((submission.task, submission.caps))
         if self._is_validating:
             return {"key": key}
@@ -252,12 +257,12 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
             gold=self._is_gold or self._is_validating,
             white_box=white_box,
             caps=caps,
-            validation_runs=self._own("validate_runs") if self._is_validating else 0,
+            validation_runs=_VALIDATION_RUNS if self._is_validating else 0,
         )
 
 
 def _by_image(items: Iterable[Item[Submission]]) -> list[Item[Submission]]:
-    """Images come in the order of their first mention, and each one's items in their own."""
+    """The items grouped by image. Images and each one's items keep their order."""
     groups: dict[str, list[Item[Submission]]] = {}
     for item in items:
         groups.setdefault(item.data.image, []).append(item)

@@ -20,14 +20,14 @@ def folder() -> Path:
 
 
 def load(name: str, kind: type[T]) -> T | None:
-    """None if it is missing or damaged. This blocks."""
+    """The saved value, or `None` if it is missing or damaged. This blocks."""
     with suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode((folder() / f"{name}.json").read_bytes(), type=kind)
     return None
 
 
 def save(name: str, value: object) -> bool:
-    """Whether it could be written. This blocks."""
+    """Write the value, and return whether that worked. This blocks."""
     path = folder() / f"{name}.json"
     with suppress(OSError, EngineError):
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -44,7 +44,7 @@ class Grader:
             self._log_output(trial.runs)
             runs = await self._trials.as_fb_eval(trial.patch)
             if verdict.outcome == "tests failed" and _passes_only_there(trial, runs):
-                verdict = await self._accuse(patch, trial, verdict)
+                verdict = await self._as_tampered(patch, trial, verdict)
             verdict = replace(verdict, file=None)
         if verdict.outcome == "untested":
             self._log.append("==== the output on the original code")
@@ -81,7 +81,10 @@ class Grader:
         return verdict
 
     async def _could_differ_for_fb_eval(self, trial: Trial, verdict: Verdict) -> bool:
-        """It keeps the solution in the container, and the patch's changes to the machinery."""
+        """Whether the patch must be run again to learn what `fb eval` would say.
+
+        `fb eval` leaves the solution in the container, and lets a patch change the test machinery.
+        """
         removal = self._original.removal
         if trial.rejection:
             return bool(self._task.level == 1 and removal and removal.in_tree)
@@ -93,8 +96,8 @@ class Grader:
             return True
         return await self._trials.testbed.was_solution_sought()
 
-    async def _accuse(self, patch: Patch, trial: Trial, verdict: Verdict) -> Verdict:
-        """If tests ran, only when the failure comes again, since a flaky one looks the same."""
+    async def _as_tampered(self, patch: Patch, trial: Trial, verdict: Verdict) -> Verdict:
+        """Turn the verdict into `tampered`, unless a second run shows the failure to be flaky."""
         could_be_chance = any(run.exit_code == _SOME_TESTS_FAILED for run in trial.runs)
         if could_be_chance and (await self.score(patch))[1].outcome == "resolved":
             return replace(verdict, reason=f"{verdict.reason}; it is flaky, and passed when rerun")

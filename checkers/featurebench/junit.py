@@ -28,7 +28,7 @@ Cases = dict[str, Case]
 
 
 def read_junit(content: bytes | None) -> Cases | None:
-    """None unless this is the whole report of a session that ran to its end."""
+    """Each test's result, or `None` unless this is the whole report of a finished session."""
     try:
         elements = list(ElementTree.fromstring(content or b"").iter("testcase"))
     except (ElementTree.ParseError, ValueError, LookupError):

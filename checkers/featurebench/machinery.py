@@ -50,7 +50,7 @@ def _is_machinery(
 
 
 def _test_folders(path: PurePosixPath, tests: Iterable[PurePosixPath]) -> list[PurePosixPath]:
-    """The innermost above each test, as one further out may be source, like `numpy/testing`."""
+    """The innermost test folder above each test. An outer one may be source: `numpy/testing`."""
     candidates = [*(test.parents for test in tests), path.parents[-2:]]
     named = ([up for up in above if _TEST_FOLDER.fullmatch(up.name)] for above in candidates)
     return [folders[0] for folders in named if folders]

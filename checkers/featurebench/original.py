@@ -47,7 +47,10 @@ class Originals:
         self._fresh: set[str] = set()
 
     async def get(self, conditions: object, trials: Trials, *, afresh: bool) -> Original:
-        """`conditions` is all that the outcomes depend on. `afresh` distrusts earlier runs."""
+        """The task's `Original`, from the cache or else by running the gold patch.
+
+        `conditions` is all that the outcomes depend on. `afresh` ignores what earlier runs cached.
+        """
         key = await in_thread(_key, conditions)
         async with self._turns.setdefault(key, anyio.Lock()):
             original = self._unsaved.get(key)
@@ -84,14 +87,20 @@ async def _work_out(trials: Trials) -> Original:
         if not whole and trial.all_exited_0:
             return tried[-1]
         whole = whole or _trimmed(await trials.original_code(survey))
-        if not _loss(trial.runs, whole):
+        if not (lost := _lost(trial.runs, whole)):
             return tried[-1]
-    best = min(tried, key=lambda each: _loss(each.runs, whole), default=Original(kept))
+        # A flaky test must not pass for one that needs the solution, and so weaken the removal.
+        again = (await trials.for_score("gold", survey, removal)).runs
+        if len(lost_again := _lost(again, whole)) < len(lost):
+            tried[-1] = Original(kept, removal, _trimmed(again))
+        if _tests_among(lost).isdisjoint(_tests_among(lost_again)):
+            return tried[-1]
+    best = min(tried, key=lambda each: len(_lost(each.runs, whole)), default=Original(kept))
     return replace(best, with_solution=whole)
 
 
 def _removals(survey: Survey, tried: Sequence[Original], level: int) -> Iterator[Removal]:
-    """The survey's and then, if no test has passed in those `tried`, the last resorts.
+    """The removals to try, the most thorough first. More follow if no test has passed yet.
 
     What breaks the tests may be our plug-in, or the loss of a file that was taken for a copy.
     Neither is a reason to leave the original project in place.
@@ -105,12 +114,20 @@ def _removals(survey: Survey, tried: Sequence[Original], level: int) -> Iterator
                 yield Removal(bytecode, leaves_copies=True)
 
 
-def _loss(runs: Sequence[FileRun], whole: Sequence[FileRun]) -> int:
-    """How much worse the tests do for the removal."""
-    return sum(
-        len(lost_passes(run, before)) + (before.exit_code == 0 and run.exit_code != 0)
-        for run, before in zip(runs, whole, strict=True)
-    )
+def _lost(runs: Sequence[FileRun], whole: Sequence[FileRun]) -> set[tuple[str, str]]:
+    """The file and name of each test that passes only in `whole`. No name means the file's run."""
+    lost = set()
+    for run, before in zip(runs, whole, strict=True):
+        lost |= {(run.file, test) for test in lost_passes(run, before)}
+        if before.exit_code == 0 and run.exit_code != 0:
+            lost.add((run.file, ""))
+    return lost
+
+
+def _tests_among(lost: set[tuple[str, str]]) -> set[tuple[str, str]]:
+    """Leaves out the failure of a file that the failure of a named test explains."""
+    explained = {(file, "") for file, test in lost if test}
+    return lost - explained
 
 
 def _all_pass(runs: Sequence[FileRun]) -> bool:
@@ -127,6 +144,6 @@ def _key(conditions: object) -> str:
 
 @memoize
 def _programs() -> str:
-    """A release that changes them must not use what they found before."""
+    """A digest of the code that runs in containers, so that a change to it empties the cache."""
     shell = [text for name, text in vars(scripts).items() if name.isupper()]
     return digest((shell, [program(name) for name in ("survey", "stand_in", "witness")]))

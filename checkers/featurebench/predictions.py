@@ -69,7 +69,7 @@ class _Config(Struct):
 
 
 async def read_predictions(data: Data, dataset: Dataset) -> AsyncIterator[Row[Prediction]]:
-    """One row may lack a patch. If all do, it is the wrong file or the wrong name for the field."""
+    """Read the predictions. A row may lack a patch, but a file in which all do is refused."""
     row, has_any = None, False
     async for row in data._rows(dataset, Prediction, keyed=("instance_id", "model_patch")):
         has_any |= row.value.has_patch_field or row.value.has_failed

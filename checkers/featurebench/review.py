@@ -1,17 +1,21 @@
 """The patched tree, for a person to read."""
 
 import io
+import re
 import tarfile
+from collections.abc import Iterator
 from pathlib import PurePosixPath
 
-from checkers.featurebench.diffs import marked
 from checkers.featurebench.tasks import TESTBED, Task
 from checkers.featurebench.testbed import Testbed
 from engine.threads import in_thread
 
+_HUNK = re.compile(r"@@ -\d+(?:,(\d+))? \+\d+(?:,(\d+))? @@")
+_AGENTS_MARK = "    # <-- added by the agent"
+
 
 async def review_files(testbed: Testbed, task: Task, patch: bytes) -> dict[str, bytes]:
-    """None of the patch's code is run."""
+    """The files that show the patched tree. None of the patch's code is run."""
     await testbed.start("making the tree for review")
     await testbed.prepare(keep_targets=True)
     if task.level == 1:
@@ -27,7 +31,7 @@ async def review_files(testbed: Testbed, task: Task, patch: bytes) -> dict[str, 
 
 
 def unpack(archive: bytes) -> dict[str, bytes]:
-    """Plain files only, and only those that stay inside: no links, devices or `..`."""
+    """An archive's plain files. Links, devices and paths with `..` are left out."""
     files = {}
     with tarfile.open(fileobj=io.BytesIO(archive), mode="r:") as members:
         for member in members:
@@ -36,3 +40,27 @@ def unpack(archive: bytes) -> dict[str, bytes]:
             if member.isfile() and is_inside and (content := members.extractfile(member)):
                 files[str(path)] = content.read()
     return files
+
+
+def marked(diff: str) -> str:
+    """The same diff, with a comment after each line that it adds, blank ones aside."""
+    return "\n".join(
+        line.rstrip("\r") + _AGENTS_MARK if is_added and line[1:].strip() else line
+        for line, is_added in _lines(diff)
+    )
+
+
+def _lines(diff: str) -> Iterator[tuple[str, bool]]:
+    """Each line, and whether it is added to a file.
+
+    Hunks are counted through, since inside one `+++ x` is a line of code and not a header.
+    """
+    old = new = 0
+    for line in diff.split("\n"):
+        is_in_hunk = old > 0 or new > 0
+        yield line, is_in_hunk and line.startswith("+")
+        if is_in_hunk:
+            old -= not line.startswith(("+", "\\"))
+            new -= not line.startswith(("-", "\\"))
+        elif hunk := _HUNK.match(line):
+            old, new = (int(count or 1) for count in hunk.groups())

@@ -25,7 +25,7 @@ _OWN_COMMANDS = {"pydantic/pydantic": "pytest -rA -v --color=no"}
 
 
 class TaskRow(Struct, frozen=True):
-    """Lists and settings may be JSON text, as they are in a table."""
+    """A row of the data set. Lists and settings may be JSON text, as they are in a table."""
 
     instance_id: str
     repo: str
@@ -59,7 +59,7 @@ class _Settings(Struct):
 
 
 class Task(Struct, frozen=True, kw_only=True):
-    """Test files are relative to the testbed."""
+    """What is needed to run one task. Its test files are relative to the testbed."""
 
     level: int
     repo: str
@@ -77,7 +77,7 @@ class Task(Struct, frozen=True, kw_only=True):
 
     @property
     def test_files(self) -> list[str]:
-        """Those that are run, the target first."""
+        """The files that are run, the target first."""
         return [self.targets[0], *(self.others if self.level == 1 else ())]
 
 

@@ -69,7 +69,7 @@ class Survey(Struct, frozen=True):
 
 
 def lifetime(task: Task) -> float:
-    """More than all the steps in one container can take."""
+    """Seconds that are more than all the steps in one container can take."""
     return 10 * _LONG_STEP + len(task.test_files) * (task.timeout + _SHORT_STEP)
 
 
@@ -79,7 +79,7 @@ def program(name: str) -> bytes:
 
 
 class Testbed:
-    """A step that fails through no fault of the prediction raises `ItemError`."""
+    """Runs a task's steps. One that fails through no fault of the patch raises `ItemError`."""
 
     def __init__(
         self, first: Callable[[], Awaitable[Container]], task: Task, log: list[str]
@@ -91,7 +91,7 @@ class Testbed:
         self._reports = 0
 
     async def start(self, purpose: str) -> None:
-        """Have a new container. All but the first take the place of the one before."""
+        """Start a new container, in the place of any earlier one."""
         self._log.append(f"==== {purpose}")
         if self._has_started:
             await self._container.renew()
@@ -113,7 +113,7 @@ class Testbed:
         await self._require("masking the feature", scripts.MASK, *unwanted, *without)
 
     async def survey(self) -> Survey:
-        """The tree must be masked or, at level 2, restored with its tests."""
+        """Find the solution in the image. The tree must be masked or, at level 2, restored."""
         task, phase = self._task, "looking for copies of the solution"
         await self._container.write(f"{WORK}/survey.py", program("survey"))
         if task.level == 1:
@@ -147,7 +147,7 @@ class Testbed:
         await self._require("putting the test machinery back", scripts.PUT_BACK)
 
     async def bring_back_target(self) -> bool:
-        """False if the patch has put something in the official test file's way."""
+        """Restore the official test file. Return False if the patch has obstructed that."""
         phase, target = "restoring the target tests", self._task.targets[0]
         ran = await self._step(phase, scripts.BRING_BACK_TARGET, target, timeout=_SHORT_STEP)
         if ran.exit_code not in (0, scripts.BLOCKED):
@@ -161,14 +161,14 @@ class Testbed:
         await self._require("removing the solution", scripts.REMOVE, *bytecode)
 
     async def was_solution_sought(self) -> bool:
-        """False only if nothing has looked where `remove_solution` removed something."""
+        """Whether anything may have looked where `remove_solution` removed a file."""
         script = f"work={WORK}\n{scripts.WAS_LEFT_ALONE}"
         phase = "checking what was looked for"
         ran = await self._container.run(["bash", "-c", script], phase=phase, timeout=_SHORT_STEP)
         return ran.exit_code != 0
 
     async def restore_project(self, *, pointed_at_agent: bool, is_sure: bool = True) -> None:
-        """It is not `is_sure` to work once the patch's code has run."""
+        """Copy the project back. Once the patch's code has run, pass `is_sure=False`."""
         step = self._require if is_sure else self._step
         await step("restoring the project", scripts.RESTORE)
         if pointed_at_agent and self._task.test_patch.strip():
@@ -195,7 +195,7 @@ class Testbed:
         return ran.output.decode(errors="replace").strip().rpartition("\n")[2]
 
     async def install(self) -> str | None:
-        """Return the cause, if it fails."""
+        """Install the patched project. Return the cause, if that fails."""
         ran = await self._step("installing the patch", scripts.INSTALL)
         if not ran.exit_code:
             return None if ran.exit_code == 0 else "it timed out"
@@ -203,12 +203,15 @@ class Testbed:
         return last_error("\n".join(lines)).rstrip(".") or _last_lines(ran)
 
     async def undo_machinery(self, since: str) -> list[str] | None:
-        """What the installation changed of it. None if it changed the copies of it too."""
+        """Put back the test machinery that the installation changed, and return its paths.
+
+        Return `None` if the installation also changed the copies that it is put back from.
+        """
         ran = await self._step("checking the test machinery", scripts.AFTER_INSTALL, since)
         return None if ran.exit_code == scripts.BLOCKED else await self._listed()
 
     async def test_all(self, record: Record) -> list[FileRun]:
-        """Only pytest can record anything."""
+        """Run each of the task's test files. Only pytest can record more than its output."""
         if not _USES_PYTEST.search(self._task.command):
             record = "nothing"
         if record == "report and witness":

@@ -59,7 +59,7 @@ class Trials:
         return await testbed.test_all("nothing")
 
     async def for_score(self, patch: Patch, survey: Survey, removal: Removal | None) -> Trial:
-        """With the test machinery put back, and the solution removed if there is a `removal`."""
+        """Run the patch with the test machinery put back, and after the `removal` if any."""
         if self.task.level == 1:
             return await self._level_1(patch, survey, removal)
         return await self._level_2(patch, survey, removal)

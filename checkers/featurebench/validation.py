@@ -26,7 +26,7 @@ class Finding(Struct, frozen=True):
 
 
 async def validate(trials: Trials, original: Original, runs: int, log: list[str]) -> Finding:
-    """The gold patch runs `runs` times in all, of which `original` was the first."""
+    """Check one task. The gold patch runs `runs` times, of which `original` was the first."""
     expected = original.expected
     log += [f"== output of {run.file}\n{run.output}" for run in expected if run.output]
     for number in range(2, runs + 1):
@@ -76,5 +76,5 @@ def _difference(first: Sequence[FileRun], second: Sequence[FileRun]) -> str | No
 
 
 def _statuses(run: FileRun) -> Counter[tuple[str, str]]:
-    """By function, since the ids of parameters may differ from run to run."""
+    """The tests' statuses by function, as the ids of parameters may differ between runs."""
     return Counter((function_of(test), case.status) for test, case in (run.cases or {}).items())

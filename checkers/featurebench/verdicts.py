@@ -36,7 +36,10 @@ class Verdict(Struct, frozen=True):
 
 
 def judge(runs: Sequence[FileRun], originals: Sequence[FileRun], timeout: float) -> Verdict:
-    """Raises `ItemError` if the tests seem to pass, and the original's ran out of time."""
+    """The verdict on a patch's runs, given the original code's.
+
+    Raises `ItemError` if the tests seem to pass, but those of the original ran out of time.
+    """
     pairs = list(zip(runs, originals, strict=True))
     judged = [pairs[0], *(pair for pair in pairs[1:] if not _outdoes(*pair))]
     faults = [fault for run, original in judged if (fault := _fault(run, original, timeout))]
@@ -48,7 +51,7 @@ def judge(runs: Sequence[FileRun], originals: Sequence[FileRun], timeout: float)
 
 
 def judge_passes(runs: Sequence[FileRun], originals: Sequence[FileRun]) -> Verdict | None:
-    """Looks only at the tests that pass on the original code, and not at exit statuses."""
+    """A failing verdict if a test that passes on the original code does not, or else `None`."""
     for run, original in zip(runs, originals, strict=True):
         if fault := _not_passed(run, original) or _false_pass(run, original):
             return replace(fault, pass_rate=_pass_rate(runs[0], originals[0]))
@@ -117,7 +120,7 @@ def _own_failures(run: FileRun, original: FileRun) -> list[str]:
 
 
 def _failed_run(run: FileRun, original: FileRun) -> Verdict:
-    """For a run in which no test failed but those that fail on the original code too."""
+    """The verdict on a run in which only tests failed that fail on the original code too."""
     if original.exit_code == 0 or (run.cases is None and having(original.cases, ["passed"])):
         deselected = _not_passed(run, original) if run.exit_code == 5 else None
         return deselected or Verdict("tests failed", cause_of_failure(run), file=run.file)
@@ -140,7 +143,7 @@ def _seeming_pass(run: FileRun, original: FileRun) -> Verdict | None:
 
 
 def _has_passed(case: Case | None) -> bool:
-    """For a test that has no pass on the original code to be compared with."""
+    """Whether a test counts as passed, where it did not pass on the original code."""
     return bool(case and case.status == "passed" and not case.witness.startswith(_SEEN_TO_FAIL))
 
 
@@ -194,7 +197,10 @@ def _resolved(target: FileRun) -> Verdict:
 
 
 def _pass_rate(run: FileRun, original: FileRun) -> float:
-    """Of the tests that ran, and those that should have. A failure expected of both is a pass."""
+    """The share that passed of the tests that ran or should have.
+
+    A failure that is expected on both the patch and the original code counts as a pass.
+    """
     wanting = {*having(run.cases, ["failed"]), *lost_passes(run, original)}
     wanting.update(_false_passes(run, original))
     expected = set(having(original.cases, ["xfailed"])) & set(having(run.cases, ["xfailed"]))

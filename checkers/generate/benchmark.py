@@ -8,16 +8,10 @@ from typing import Annotated, Any
 
 from msgspec import Struct
 
-from checkers.judging.answering import (
-    ID_COLUMNS,
-    answer_request,
-    name_of,
-    question_of,
-    text_in,
-)
+from checkers.judging.answering import ID_COLUMNS, answer_request, name_of, question_of, text_in
 from checkers.judging.conversations import HISTORY_COLUMNS, PROMPT_COLUMNS
 from checkers.judging.template import text_or_file
-from engine.api.benchmark import Needs
+from engine.api.benchmark import STOPPING_OPTIONS, Needs
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.models import Message
 from engine.api.options import Count, Option
@@ -55,6 +49,8 @@ class Generate(ChatBenchmark, kw_only=True, frozen=True):
     ] = None
     samples: Annotated[Count, Option("Answers to each prompt.", "operation")] = 1
     split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
+
+    _without_flags = (*STOPPING_OPTIONS, "n_containers")
 
     def needs(self) -> Needs:
         if len(self.members) != 1:

@@ -45,6 +45,8 @@ _ITEMS_PER_TURN = 32
 class IFEval(ChatBenchmark, kw_only=True, frozen=True):
     """IFEval: whether responses follow instructions that a program can verify.
 
+    --config also takes the original tool's JSON file.
+
     Examples:
       engine run ifeval --responses responses.jsonl
       engine run ifeval --model openai/gpt-6-sol --language ru --samples 4 --pass-k 2
@@ -81,6 +83,8 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
     ] = None
     verbose: Annotated[bool, Option("Say why each instruction fails.", "operation")] = False
     legacy: Annotated[bool, Option("Ignored, as in the original.", "operation")] = False
+
+    _hidden_flags = ("legacy", "n_containers")
 
     @classmethod
     def _options_in(cls, config: Path) -> dict[str, Any] | None:
@@ -181,7 +185,7 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
         return prompts.reward_row(row)
 
     def _reward_of(self, result: Result) -> float | None:
-        """A response that never ends its reasoning follows no instruction, and so earns 0."""
+        """The share of instructions followed strictly. It is 0 if the reasoning never ended."""
         followed = result.detail.get("strict")
         if not followed or result.status not in ("scored", "truncated"):
             return None

@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from checkers.ifeval.examples import InputExample, PromptRow
 from checkers.ifeval.registry import InstructionRegistry, checks_of
-from checkers.judging.conversations import as_text, column_of, conversation_of
+from checkers.judging.conversations import column_of, conversation_of
+from checkers.judging.messages import as_text
 from checkers.judging.responses import ResponseIndex, Saved, key_of, read_responses
 from engine.api.records import Item
 from engine.datasets.rows import Data, Dataset, Row, is_null

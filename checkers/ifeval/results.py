@@ -25,7 +25,7 @@ _REMARKS = {
         "response(s) were checked for a keyword with a stray space or unusual characters, which "
         "can change the verdict; see `odd_keywords` in results.jsonl"
     ),
-    "cut_off": "response(s) reached the cap on tokens; --max-tokens raises it",
+    "cut_off": "response(s) reached the token limit; --max-tokens raises it",
     "had_reasoning": "response(s) had reasoning, which only the reference figure scores",
 }
 

@@ -10,10 +10,10 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from checkers.judging.audit import Audit
-from checkers.judging.conversations import is_given
+from checkers.judging.messages import is_given
 from checkers.judging.panel import UNASKED
-from engine.api.records import Estimate, Outcome, Result, Scores
-from engine.api.stats import Sample, margin_of, wilson
+from engine.api.records import Outcome, Result, Scores
+from engine.api.stats import Sample, clipped
 from engine.datasets.rows import fields_present, is_null
 from engine.errors import InputError
 
@@ -69,7 +69,7 @@ def tags_in(fields: Mapping[str, Any]) -> list[str]:
 
 
 def _listed(value: object, name: str) -> list[Any]:
-    """A table's cell holds a list as JSON, or with an entry on each line."""
+    """The value as a list. A table's cell holds one as JSON, or with an entry on each line."""
     if not isinstance(value, str):
         return value if isinstance(value, list) else [value]
     if not (value.strip().startswith(("[", "{")) and value.strip().endswith(("]", "}"))):
@@ -111,7 +111,7 @@ def score_of(criteria: Iterable[Graded]) -> float | None:
 
 
 def outcome_of(criteria: Sequence[Criterion], polls: Sequence[Outcome]) -> Outcome:
-    """A row is scored only if every criterion has a verdict. `raw_score` is not clipped."""
+    """The row's outcome, scored only if each criterion has a verdict. `raw_score` may be < 0."""
     graded = [asdict(each) | poll.detail for each, poll in zip(criteria, polls, strict=True)]
     score = score_of(graded)
     detail: dict[str, Any] = {"raw_score": score, "criteria": graded}
@@ -139,8 +139,8 @@ def summarize(results: Iterable[Result]) -> Scores:
     for result in results:
         tally.add(result)
     return Scores(
-        metrics={"score": _clipped(tally.scores)} if tally.scores else {},
-        subsets={name: _clipped(sample) for name, sample in sorted(tally.by_tag.items())},
+        metrics={"score": clipped(tally.scores)} if tally.scores else {},
+        subsets={name: clipped(sample) for name, sample in sorted(tally.by_tag.items())},
         audit=tally.audit.estimates(),
         notes=[*tally.notes(), *tally.audit.notes()],
         detail={"unscored": "left out", "criteria": tally.criteria, "undecided": tally.undecided},
@@ -196,11 +196,3 @@ def _assumed(criteria: Iterable[Graded], *, is_good: bool) -> Iterator[Graded]:
     for each in criteria:
         assumed = "yes" if (each["points"] > 0) == is_good else "no"
         yield {**each, "verdict": each["verdict"] or assumed}
-
-
-def _clipped(sample: Sample) -> Estimate:
-    """The mean is held to 0..1, but its items are not."""
-    if sample.mean > 0:
-        return sample.estimate()
-    high = max(sample.mean + margin_of(sample), wilson(0.0, len(sample)).high)
-    return Estimate(0.0, 0.0, min(high, 1.0))

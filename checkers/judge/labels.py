@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from checkers.judging.conversations import is_given
+from checkers.judging.messages import is_given
 from checkers.judging.verdicts import Kind
 from engine.datasets.rows import Row, fields_present
 from engine.digests import digest
@@ -66,7 +66,7 @@ class LabelFile:
             raise InputError(f"`labels` has nothing in its column `{column}` yet")
 
     def take(self, name: str) -> Any:
-        """An id that looks like a formula was written with an apostrophe, which may have stayed."""
+        """Remove and return an id's label. The id may keep the apostrophe that `as_cell` added."""
         name = name.strip()
         found = self._labels.pop(name, None) or self._labels.pop(str(as_cell(name)), None)
         return found[0] if found else None

@@ -1,6 +1,6 @@
 """Where the response to be judged comes from, when the row does not hold it."""
 
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from typing import Annotated, Any, ClassVar
@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 from checkers.judging.answering import answer_request, wording_of
 from checkers.judging.panel import Panel
-from checkers.judging.responses import Response, ResponseIndex, read_responses
-from checkers.judging.saved_answers import AnswerFinder
+from checkers.judging.responses import AnswerFinder, Response, ResponseIndex, read_responses
 from checkers.judging.template import text_or_file
 from engine.api import options
 from engine.api.benchmark import Needs
@@ -45,7 +44,7 @@ class RespondingPanel(Panel, kw_only=True, frozen=True):
         str | PathLike[str] | None,
         Option("Its system message, or that message's file.", "input", written=str | None),
     ] = None
-    generate_max_tokens: Annotated[Count | None, Option("Its cap on a reply.")] = None
+    generate_max_tokens: Annotated[Count | None, Option("Its token limit.")] = None
     generate_temperature: Annotated[NotNegative | None, Option("Its temperature.")] = None
     generate_top_p: Annotated[Positive | None, Option("Its share for nucleus sampling.")] = None
     generate_reasoning_effort: Annotated[str | None, Option("Its reasoning effort.")] = None
@@ -56,7 +55,6 @@ class RespondingPanel(Panel, kw_only=True, frozen=True):
     generate_reasoning_end: Annotated[str | None, Option("The text that ends its reasoning.")] = (
         None
     )
-    generate_chat_template: Annotated[str | None, Option("Its chat template, if local.")] = None
     generate_samples: Annotated[
         Count | None, Option("Its answers to each prompt (default: 1).", "operation")
     ] = None
@@ -68,15 +66,18 @@ class RespondingPanel(Panel, kw_only=True, frozen=True):
     generate_batch: Annotated[
         bool | None, Option("Whether it uses a batch API (default: as --batch).", "operation")
     ] = None
-    generate_num_gpus: Annotated[Count | None, Option("Its GPUs, if local.", "operation")] = None
 
     _later_options: ClassVar[Iterable[str]] = (
         *("responses", "generate", "generate_base_url", "generate_system", "generate_max_tokens"),
         *("generate_temperature", "generate_top_p", "generate_reasoning_effort"),
-        *("generate_extra_body", "generate_reasoning_end", "generate_chat_template"),
+        *("generate_extra_body", "generate_reasoning_end", "generate_batch"),
         *("generate_samples", "generate_price", "generate_rpm", "generate_tpm"),
-        *("generate_batch", "generate_num_gpus"),
     )
+    _help_sections: ClassVar[Mapping[str, Collection[str]]] = {
+        "the model that answers, with --generate": [
+            name for name in _later_options if name.startswith("generate_")
+        ]
+    }
 
     def needs(self) -> Needs:
         needs = super().needs()
@@ -96,6 +97,10 @@ class RespondingPanel(Panel, kw_only=True, frozen=True):
         assert self._answerer
         request = answer_request(self._answerer, self._answerer_system, prompt)
         return await ports.complete(request, len(self.members))
+
+    @cached_property
+    def _find_answer(self) -> AnswerFinder:
+        return AnswerFinder(self._reasoning_end)
 
     @cached_property
     def _saved(self) -> Dataset | None:

@@ -3,7 +3,8 @@
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from checkers.judging.conversations import is_given, prompt_in, refuse_flattened, text_of
+from checkers.judging.conversations import prompt_in
+from checkers.judging.messages import is_given, refuse_flattened, text_of
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.models import ChatRequest, Message
 from engine.api.records import Item
@@ -40,7 +41,7 @@ def question_of(row: Row[Any], fields: Mapping[str, Any]) -> tuple[list[Message]
 
 
 def _with_prompt(fields: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Arena-Hard's first release lists what the user says under `turns`."""
+    """The row with a `prompt`, which Arena-Hard's first release lists under `turns`."""
     turns = fields.get("turns")
     if "prompt" in fields or not (isinstance(turns, list) and turns):
         return fields
@@ -59,7 +60,7 @@ def wording_of(prompt: Sequence[Message]) -> str:
 def answer_request(
     model: ChatBenchmark, system: str | None, prompt: Sequence[Message]
 ) -> ChatRequest:
-    """Many chat templates take only one system message, so `system` joins the prompt's own."""
+    """The request for an answer. `system` is joined to any system message of the prompt."""
     if system and prompt[0].role == "system":
         prompt = [Message("system", f"{system}\n\n{prompt[0].content}"), *prompt[1:]]
     elif system:

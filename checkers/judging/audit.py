@@ -16,23 +16,28 @@ Rated = tuple[str | None, str, str | None]
 
 
 class Audit:
-    """Each figure is a mean over items, so that one item's votes do not count as independent."""
+    """Collects the figures. Each is a mean over items, as one item's votes are not independent."""
 
     def __init__(self) -> None:
         self._figures: defaultdict[str, Sample] = defaultdict(Sample)
         self._longest_is_right = 0
         self._mixed: Counter[bool] = Counter()
 
+    def add(self, name: str, observations: Sequence[bool], group: str | None = None) -> None:
+        """Add one item's share of true observations to a figure, if it has any."""
+        if observations:
+            self._figures[name].add(sum(observations) / len(observations), group)
+
     def add_votes(self, votes: Sequence[Vote]) -> None:
         """Votes on one question, shown one way. Each has a `model` and a `verdict`."""
-        self._add("unreadable_votes", [vote["verdict"] is None for vote in votes])
+        self.add("unreadable_votes", [vote["verdict"] is None for vote in votes])
         self.add_conflicts(votes, "verdict")
         if len(votes) > 1:
             pairs = combinations([vote for vote in votes if vote["verdict"] is not None], 2)
             agreed = [
                 a["verdict"] == b["verdict"] for a, b in pairs if a.get("order") == b.get("order")
             ]
-            self._add("agreement_among_votes", agreed)
+            self.add("agreement_among_votes", agreed)
 
     def add_conflicts(self, votes: Iterable[Vote], field: str) -> None:
         """Count the replies that name several verdicts, by whether `field` was left open."""
@@ -49,12 +54,12 @@ class Audit:
             if vote["verdict"] and (slot := ascii_uppercase.index(vote["verdict"])) >= 0
         ]
         lengths = detail["lengths"]
-        self._add(f"picks_A_of_{len(lengths)}", [slot == 0 for slot, _ in picks])
+        self.add(f"picks_A_of_{len(lengths)}", [slot == 0 for slot, _ in picks])
         for later in range(1, len(lengths)) if len(lengths) > 2 else ():
             name = f"picks_{ascii_uppercase[later]}_of_{len(lengths)}"
-            self._add(name, [slot == later for slot, _ in picks])
+            self.add(name, [slot == later for slot, _ in picks])
         if lengths.count(longest := max(lengths)) == 1:
-            self._add("picks_longest", [lengths[answer] == longest for _, answer in picks])
+            self.add("picks_longest", [lengths[answer] == longest for _, answer in picks])
             self._longest_is_right += bool(picks) and lengths[0] == longest
         if "order" in votes[0]:
             self._add_consistency(votes)
@@ -83,15 +88,11 @@ class Audit:
             order[ascii_uppercase.index(verdict)] if (verdict := decide(verdicts)) else None
             for order, verdicts in by_order.items()
         }
-        self._add("consistency", [len(winners) == 1 and None not in winners])
-
-    def _add(self, name: str, observations: Sequence[bool]) -> None:
-        if observations:
-            self._figures[name].add(sum(observations) / len(observations))
+        self.add("consistency", [len(winners) == 1 and None not in winners])
 
 
 def kappa(rated: Callable[[], Iterable[Rated]]) -> Estimate | None:
-    """`None` when both raters only ever say one and the same thing, which leaves it undefined."""
+    """Cohen's kappa, or `None` if it is undefined: both raters only ever give one category."""
     cells = Counter((verdict, label) for verdict, label, _ in rated())
     total = cells.total()
     judged, labelled = Counter[str | None](), Counter[str | None]()
@@ -110,6 +111,8 @@ def kappa(rated: Callable[[], Iterable[Rated]]) -> Estimate | None:
         habits = (labelled[verdict] + judged[label]) / total
         effects.add(((verdict == label) - (1 - value) * habits) / (1 - expected), group)
     margin = margin_of(effects)
-    # With no disagreement in sight that margin is nil, so allow for three that were missed.
-    unseen = 3 / total / (1 - expected) if observed == 1 else 0.0
-    return Estimate(value, max(-1.0, value - margin - unseen), min(1.0, value + margin))
+    # That margin is nil if the raters always agree, or if one never varies. Allow then for three
+    # items of a kind that was not seen.
+    if margin < 1e-9:
+        margin = 3 / total / (1 - expected)
+    return Estimate(value, max(-1.0, value - margin), min(1.0, value + margin))

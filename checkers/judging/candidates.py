@@ -33,7 +33,7 @@ class Candidates(_OwnTurns, frozen=True):
 
 
 def placements(seed: int, item: Item[Candidates], *, every: bool) -> list[Order]:
-    """The correct answer trades places with one drawn slot, or with each in turn from that one."""
+    """The orders to show: the correct answer in one seeded slot or, with `every`, in each."""
     size = min(len(item.data.answers), MOST_SHOWN)
     drawn = int(digest((seed, item.id)), 16) % size
     orders = []

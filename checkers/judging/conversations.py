@@ -1,47 +1,41 @@
-"""Reads a conversation however it is written, and writes one out as text for a judge.
+"""Reads a conversation from a value, or from whichever of a row's columns hold its parts."""
 
-A `Message` holds only text, so tool calls and reasoning become text in their turn. A part that
-has no text, such as an image, is an `InputError`: nothing is left out in silence.
-"""
-
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from checkers.judging.messages import (
+    as_json,
+    as_text,
+    is_given,
+    is_said,
+    kind_of,
+    message_of,
+    speaker_of,
+    text_of,
+)
 from engine.api.models import Message
-from engine.datasets.rows import as_plain, fields_present, is_null
+from engine.datasets.rows import fields_present, is_null
 from engine.errors import InputError
 
 QUESTION_COLUMNS = ("prompt", "question", "input")
 HISTORY_COLUMNS = ("messages", "conversations", "conversation", "context")
 SYSTEM_COLUMNS = ("system", "system_prompt", "system_message")
+_TAGGED_COLUMNS = ("tools", "functions", "documents")
 PROMPT_COLUMNS = (
     *QUESTION_COLUMNS,
     *HISTORY_COLUMNS,
     *SYSTEM_COLUMNS,
     "instruction",
     "history",
-    "tools",
+    *_TAGGED_COLUMNS,
 )
 """Every column that `prompt_in` reads."""
 
-_SPEAKERS = {
-    "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "function_call": "assistant",
-    "observation": "tool",
-}
 _SHORTEST_REPEATED = 20
 """A shorter question, such as "why", may stand in an earlier turn by chance."""
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-_TRANSCRIPT_TURN = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant): ?")
-_MESSAGES_AS_TEXT = re.compile(
-    r"""\[\s*\{\s*['"](role|content)['"]\s*:|\[?\s*\{\s*['"]from['"]\s*:\s*['"](human|gpt)['"]"""
-)
+_WORDS_IN_A_SENTENCE = 8
+_MEDIA_PART = r'"(?:\w+_)?(?:image|audio|video|file|document|inline_?[dD]ata)\w*"'
 
 
 class _BadTurn(InputError):
@@ -60,9 +54,9 @@ def conversation_of(value: object, role: str = "user") -> list[Message]:
     if isinstance(value, Mapping) and is_given(value.get("messages")):
         return with_instructions(conversation_of(value["messages"], role), value)
     if isinstance(value, Mapping | Message):
-        return [_message(value, role)]
+        return [message_of(value, role)]
     if not isinstance(value, list | tuple):
-        raise InputError(f"must be text or a list of messages, not {_kind(value)}")
+        raise InputError(f"must be text or a list of messages, not {kind_of(value)}")
     if not value:
         raise InputError("is an empty list")
     if all(map(_is_part, value)):
@@ -70,7 +64,7 @@ def conversation_of(value: object, role: str = "user") -> list[Message]:
     turns: list[Message] = []
     for turn in value:
         try:
-            turns.append(_message(turn))
+            turns.append(message_of(turn))
         except InputError as error:
             raise _BadTurn(error, len(turns)) from None
     return turns
@@ -83,6 +77,11 @@ def column_of(fields: Mapping[str, Any], name: str, role: str = "user") -> list[
     except InputError as error:
         place = f"[{error.place}]" if isinstance(error, _BadTurn) else ""
         raise InputError(f"`{name}` {error} - at `$.{name}{place}`") from None
+
+
+def answer_of(value: object) -> str:
+    """An answer as one text. One of several turns, such as a use of tools, names its speakers."""
+    return value if isinstance(value, str) else as_text(conversation_of(value, "assistant"))
 
 
 def prompt_in(fields: Mapping[str, Any]) -> list[Message]:
@@ -106,7 +105,7 @@ def question_in(fields: Mapping[str, Any], answers: Sequence[str] = ()) -> list[
     """
     turns = _question(fields)
     for name in HISTORY_COLUMNS:
-        if is_given(value := fields.get(name)) and _are_messages(value):
+        if _are_messages(fields.get(name), strictly=bool(turns or answers)):
             history = column_of(fields, name)
             is_answered = history[-1].role == "assistant" and history[-1].content in answers
             turns = _joined(history[:-1] if is_answered else history, turns)
@@ -115,19 +114,16 @@ def question_in(fields: Mapping[str, Any], answers: Sequence[str] = ()) -> list[
 
 
 def with_instructions(turns: list[Message], fields: Mapping[str, Any]) -> list[Message]:
-    """The turns, with a row's system text and tools in one system message at their head.
+    """The turns, with a row's system text, tools and documents in one system message at their head.
 
-    A context that no turn holds, as the row has no question to join it to, goes there too.
+    A context or history that had no question to be joined to goes there too.
     """
-    texts = [
-        as_text(column_of(fields, name, "system"), speakers=False)
-        for name in SYSTEM_COLUMNS
-        if _has_content(fields.get(name))
-    ]
-    if _has_content(tools := fields.get("tools")) and tools != "[]":
-        texts.append(f"<tools>{tools if isinstance(tools, str) else _as_json(tools)}</tools>")
-    if (context := _passage(fields, "context")) and not is_said(context, turns):
-        texts.append(context)
+    texts = [_system_text(fields, name) for name in SYSTEM_COLUMNS if has_content(fields.get(name))]
+    for name in _TAGGED_COLUMNS:
+        if has_content(value := fields.get(name)) and not _is_quoted(value, turns):
+            texts.append(f"<{name}>{value if isinstance(value, str) else as_json(value)}</{name}>")
+    passages = (_passage(fields, name) for name in ("history", "context") if name in fields)
+    texts += (passage for passage in passages if passage and not is_said(passage, turns))
     if not (texts := [text for text in dict.fromkeys(texts) if not _is_told(text, turns)]):
         return turns
     if turns and turns[0].role == "system":
@@ -135,70 +131,88 @@ def with_instructions(turns: list[Message], fields: Mapping[str, Any]) -> list[M
     return [Message("system", "\n\n".join(texts)), *turns]
 
 
-def answer_of(value: object) -> str:
-    """An answer as one text. One of several turns, such as a use of tools, names its speakers."""
-    return value if isinstance(value, str) else as_text(conversation_of(value, "assistant"))
+def earlier_turns(fields: Mapping[str, Any]) -> list[Message]:
+    """Alpaca's `history`: messages, or pairs of a question and its answer.
 
-
-def as_text(turns: Sequence[Message], *, speakers: bool | None = None) -> str:
-    """A conversation for a judge to read. By default, a lone turn is only its text."""
-    if speakers is False or (speakers is None and len(turns) == 1):
-        return "\n\n".join(turn.content for turn in turns)
-    return "\n\n".join(f"{turn.role.title()}: {turn.content}" for turn in turns)
-
-
-def text_of(content: object) -> str:
-    """A message's content, which may be a list of parts."""
-    if isinstance(content, str):
-        return content
-    if is_null(content):
-        return ""
-    parts = content if isinstance(content, list | tuple) else [content]
-    return "\n".join(filter(None, map(_part, parts)))
-
-
-def transcript_turns(text: object) -> list[Message]:
-    """The turns of a `Human:` and `Assistant:` transcript, or none if the text is not one."""
-    if not isinstance(text, str) or not text.lstrip().startswith("Human:"):
+    Any other history, such as a list of texts, names no speakers, and so is read as a passage.
+    """
+    history: Any = fields.get("history")
+    if not has_content(history):
         return []
-    _, *pieces = _TRANSCRIPT_TURN.split(text)
-    speakers = ["user" if name == "Human" else "assistant" for name in pieces[::2]]
-    return list(map(Message, speakers, pieces[1::2])) if "assistant" in speakers else []
+    if _are_messages(history, strictly=True):
+        return column_of(fields, "history")
+    return [
+        Message(role, text_of(text))
+        for pair in (history if _are_exchanges(history) else ())
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
-def refuse_flattened(*texts: str) -> None:
-    """A table keeps a list as the text of one, which would be judged in its place."""
-    if any(map(_MESSAGES_AS_TEXT.match, texts)):
-        raise InputError("a cell holds a list of messages as text; save the rows as JSONL")
+def has_content(value: object) -> bool:
+    """Whether a column holds something to show. A number in `system` or `tools` is metadata."""
+    if isinstance(value, list | tuple):
+        return any(map(is_given, value))
+    return is_given(value) and not isinstance(value, int | float) and value != "[]"
 
 
-def is_given(value: object) -> bool:
-    """Tables fill the columns that a row does not use with nulls, blanks or empty lists."""
+def unread_columns(fields: Mapping[str, Any], known: Collection[str]) -> list[str]:
+    """The columns with a sentence or more in them that are not read as part of the row."""
+    unread = {
+        name: value
+        for name, value in fields.items()
+        if name not in known
+        or (
+            name in HISTORY_COLUMNS
+            and name != "context"
+            and not _are_messages(value, strictly=True)
+        )
+    }
+    return [name for name, value in unread.items() if any(map(_is_sentence, _texts_in(value)))]
+
+
+def _is_part(value: object) -> bool:
+    return isinstance(value, Mapping) and "type" in value and not speaker_of(value)
+
+
+def _is_sentence(text: str) -> bool:
+    return len(text.split(maxsplit=_WORDS_IN_A_SENTENCE)) >= _WORDS_IN_A_SENTENCE
+
+
+def _texts_in(value: object) -> Iterator[str]:
     if isinstance(value, str):
-        return bool(value) and not value.isspace()
-    return len(value) > 0 if isinstance(value, list | tuple | Mapping) else not is_null(value)
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _texts_in(each)
 
 
-def is_said(text: str, turns: Sequence[Message]) -> bool:
-    """Whether some turn holds the text, however it is spaced."""
-    words = " ".join(text.split())
-    return any(words in " ".join(turn.content.split()) for turn in turns)
+def _is_quoted(value: object, turns: Sequence[Message]) -> bool:
+    """Whether the turns already hold the value's sentences, as a prompt may its documents."""
+    sentences = list(filter(_is_sentence, _texts_in(value)))
+    return bool(sentences) and all(is_said(sentence, turns) for sentence in sentences)
 
 
-def _has_content(value: object) -> bool:
-    """A number in a column called `system` or `tools` is about the row, and not part of it."""
-    return is_given(value) and not isinstance(value, int | float)
+def _system_text(fields: Mapping[str, Any], name: str) -> str:
+    if _is_readable(fields[name], "system"):
+        return as_text(column_of(fields, name, "system"), speakers=False)
+    return _as_passage(fields[name])
 
 
 def _is_told(instructions: str, turns: list[Message]) -> bool:
-    """A prompt may already hold the system text. One word could be there by chance."""
+    """Whether the first turn already holds the system text. One word could be there by chance."""
     first = [turn for turn in turns[:1] if turn.role == "system" or " " in instructions]
     return is_said(instructions, first)
 
 
 def _question(fields: Mapping[str, Any]) -> list[Message]:
     """The first column of a question, with any instruction, input or context that it leaves out."""
-    names = [name for name in (*QUESTION_COLUMNS, "instruction") if is_given(fields.get(name))]
+    names = [name for name in QUESTION_COLUMNS if is_given(fields.get(name))]
+    if has_content(instruction := fields.get("instruction")):
+        # Beside an instruction, an `input` may be any data, and is then added as a passage.
+        names = [name for name in names if name == "prompt" or _is_readable(fields[name])]
+        if not (names or _is_readable(instruction)):
+            return [Message("user", _as_passage(instruction))]
+        names.append("instruction")
     if not names:
         blanks = (fields.get(name) for name in QUESTION_COLUMNS)
         return [Message("user", text) for text in blanks if isinstance(text, str)][:1]
@@ -213,17 +227,25 @@ def _passage(fields: Mapping[str, Any], name: str) -> str:
     """A column that is part of the question, as text. One that holds turns is read elsewhere."""
     if isinstance(value := fields.get(name), str):
         return value if is_given(value) and (name, value) != ("history", "[]") else ""
-    if name == "history" or not _has_content(value) or _are_messages(value):
+    if name in QUESTION_COLUMNS and isinstance(value, int | float) and "prompt" not in fields:
+        return "" if is_null(value) else as_json(value)
+    if not has_content(value) or _are_messages(value, strictly=True):
         return ""
-    if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
-        return "\n\n".join(value)
+    if name == "history" and (_are_exchanges(value) or not any(_texts_in(value))):
+        return ""
     if name == "context" and isinstance(value, list) and isinstance(value[0], int):
         return ""  # the ids of tokens, which Ollama saves with a response
-    return _as_json(value)
+    return _as_passage(value)
+
+
+def _as_passage(value: object) -> str:
+    if isinstance(value, list | tuple) and all(isinstance(each, str) for each in value):
+        return "\n\n".join(value)
+    return as_json(value)
 
 
 def _adds_to(turns: list[Message], text: str, name: str, question: str) -> bool:
-    """A `prompt` is often made of the other columns, but Alpaca's `input` never is."""
+    """Whether the column's text is missing from the turns. Alpaca's `instruction` always is."""
     return is_given(text) and (
         (name, question) == ("instruction", "input") or not is_said(text, turns)
     )
@@ -236,7 +258,7 @@ def _with_text(turns: list[Message], text: str, *, is_first: bool) -> list[Messa
 
 
 def _joined(history: list[Message], question: list[Message]) -> list[Message]:
-    """Many sets hold both a question and a conversation that repeats it, with its answer."""
+    """The history followed by the question, which is not repeated if the history holds it."""
     if not question:
         return history
     if len(question) > 1:
@@ -251,111 +273,27 @@ def _joined(history: list[Message], question: list[Message]) -> list[Message]:
     return [*history, *question]
 
 
-def earlier_turns(fields: Mapping[str, Any]) -> list[Message]:
-    """Alpaca's `history`: messages, or pairs of a question and its answer."""
-    history = fields.get("history")
-    if not (isinstance(history, list | tuple) and any(map(_has_content, history))):
-        return []
-    if _are_messages(history):
-        return column_of({"history": history}, "history")
-    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in history):
-        raise InputError(
-            "`history` must hold messages, or pairs of a question and its answer; "
-            "if it is no part of the prompt, give --columns history="
-        )
-    return [
-        Message(role, text_of(text))
-        for pair in history
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
+def _are_exchanges(value: object) -> bool:
+    return isinstance(value, list | tuple) and all(
+        isinstance(pair, list | tuple)
+        and len(pair) == 2
+        and all(_is_readable({"content": text or ""}) for text in pair)
+        for pair in value
+    )
 
 
-def _are_messages(value: object) -> bool:
-    first = value[0] if isinstance(value, list | tuple) else None
-    return isinstance(first, Message) or (isinstance(first, Mapping) and bool(_speaker(first)))
+def _are_messages(value: object, *, strictly: bool = False) -> bool:
+    """Whether a list starts with a message. `strictly` rules out a mere `{"role": "admin"}`."""
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    if isinstance(first, Mapping):
+        return bool(speaker_of(first)) and (not strictly or _is_readable(first))
+    return isinstance(first, Message)
 
 
-def _is_part(value: object) -> bool:
-    return isinstance(value, Mapping) and "type" in value and not _speaker(value)
-
-
-def _speaker(turn: Mapping[str, Any]) -> str | None:
-    if isinstance(role := turn.get("role"), str):
-        return _SPEAKERS.get(role, role) if is_given(turn.get("parts")) else role
-    if not isinstance(name := turn.get("from"), str):
-        return None
-    return _SPEAKERS.get(name := name.strip().lower(), name)
-
-
-def _message(turn: object, role: str | None = None) -> Message:
-    if isinstance(turn, Message):
-        return turn
-    if not isinstance(turn, Mapping):
-        raise InputError(f"holds {_kind(turn)} where a message should be")
-    if (speaker := _speaker(turn) or role) is None:
-        raise InputError("has a message without `role`")
-    bodies = [turn[name] for name in ("content", "value", "parts") if not is_null(turn.get(name))]
-    if speaker == "tool":  # its result may be any object
-        bodies = [_as_json(b) if isinstance(b, Mapping) and "type" not in b else b for b in bodies]
-    text = next(filter(None, map(text_of, bodies)), "")
-    if turn.get("from") == "function_call":
-        text = f"<tool_call>{text}</tool_call>"
-    is_plain = len(turn) == 2 and "role" in turn and bodies
-    pieces = [text] if is_plain else [*_thoughts(turn), text, *_actions(turn)]
-    if not bodies and not any(pieces):
-        raise InputError("has a message without `content`")
-    return Message(speaker, "\n".join(filter(None, pieces)))
-
-
-def _thoughts(turn: Mapping[str, Any]) -> list[str]:
-    texts = dict.fromkeys(text for n in _REASONING_FIELDS if isinstance(text := turn.get(n), str))
-    return [f"<think>{text}</think>" for text in texts if text]
-
-
-def _actions(turn: Mapping[str, Any]) -> list[str]:
-    """What a turn holds beside its content."""
-    for name in ("audio", "images"):
-        if is_given(turn.get(name)):
-            raise _cannot_be_shown(name)
-    calls = turn.get("tool_calls") if is_given(turn.get("tool_calls")) else []
-    calls = [*(calls if isinstance(calls, list | tuple) else [calls]), turn.get("function_call")]
-    return [text_of(turn.get("refusal")), *map(_tool_call, filter(is_given, calls))]
-
-
-def _part(part: object) -> str:
-    if isinstance(part, str):
-        return part
-    if not isinstance(part, Mapping):
-        raise InputError(f"has {_kind(part)} where a message's text should be")
-    match kind := part.get("type"):
-        case "tool_use" | "tool_call" | "function_call" | "server_tool_use":
-            return _tool_call(part)
-        case "tool_result":
-            return f"<tool_result>{text_of(part.get('content'))}</tool_result>"
-        case "thinking" | "reasoning":
-            return f"<think>{text_of(part.get(kind) or part.get('text'))}</think>"
-    for name in ("text", "refusal", "answer"):
-        if isinstance(text := part.get(name), str) and (text or "text" in str(kind or name)):
-            return text
-    raise _cannot_be_shown(str(kind or next(iter(part), "empty")))
-
-
-def _tool_call(call: object) -> str:
-    """The name and the arguments. A call's id is random, and says nothing of its worth."""
-    inner = (call.get("function") or call) if isinstance(call, Mapping) else call
-    if isinstance(inner, Mapping):
-        inner = {k: v for k, v in inner.items() if k not in ("id", "call_id", "type", "index")}
-    return f"<tool_call>{inner if isinstance(inner, str) else _as_json(inner)}</tool_call>"
-
-
-def _cannot_be_shown(kind: str) -> InputError:
-    return InputError(f"has a part of the type `{kind}`, and only text and tool calls can be shown")
-
-
-def _as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False, default=as_plain)
-
-
-def _kind(value: object) -> str:
-    names = {str: "a text", bool: "a boolean", int: "a number", float: "a number", list: "a list"}
-    return "null" if is_null(value) else names.get(type(value), f"a {type(value).__name__}")
+def _is_readable(value: object, role: str = "user") -> bool:
+    """Whether it is written as turns. One with an image is, so that reading it refuses the row."""
+    try:
+        conversation_of(value, role)
+    except InputError:
+        return bool(re.search(_MEDIA_PART, as_json(value)))
+    return True

@@ -40,22 +40,23 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(undefined=jinja2.StrictUndefined, finalize=self._printed, optimized=False)
         self._usage = _Usage()
-        del self.globals["lipsum"]
+        self.globals["lipsum"] = _lipsum
         for name in _FILTERS_WITH_A_WIDTH:
             self.filters[name] = _with_limited_width(self.filters[name])
         self.filters |= {"format": _format, "_timed": self._timed, "_small": _small}
 
-    def prepare(self, tree: nodes.Template) -> jinja2.Template:
-        """Check every branch, even those that no row takes, and put the limits in."""
+    def check(self, tree: nodes.Template) -> None:
+        """Raises `TemplateSyntaxError` for what would fail in any branch, once a row took it."""
         for node in tree.find_all(_OTHER_FILES):
-            raise jinja2.TemplateSyntaxError(
-                "the template failed: it can read no file", node.lineno
-            )
+            raise jinja2.TemplateSyntaxError("a template can read no file", node.lineno)
         for kind, known in ((nodes.Filter, self.filters), (nodes.Test, self.tests)):
             for use in tree.find_all(kind):
                 if use.name not in known:
                     problem = f"there is no {kind.__name__.lower()} `{use.name}`"
                     raise jinja2.TemplateSyntaxError(problem, use.lineno)
+
+    def prepare(self, tree: nodes.Template) -> jinja2.Template:
+        """Put the limits in."""
         for loop in list(tree.find_all(nodes.For)):
             loop.iter = _filtered(loop.iter, "_timed")
         for assignment in list(tree.find_all(nodes.Assign)):
@@ -134,6 +135,11 @@ def _with_limited_width(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs)
 
     return limited
+
+
+def _lipsum(n: int = 5, html: bool = True, min: int = 20, max: int = 100) -> str:
+    _check_widths([n, n * max])
+    return jinja2.utils.generate_lorem_ipsum(n, html, min, max)
 
 
 def _format(text: object, *args: Any, **kwargs: Any) -> str:

@@ -27,7 +27,7 @@ CON_J_DIGIT = f"([{''.join(CON_J_LETTERS)}])"
 
 
 def _mentions(pattern: str, answer: str, letters: str, *, is_labelled: bool) -> list[Mention]:
-    """A marker of no answer that was shown, such as a tie's `[[C]]`, has no value."""
+    """Each match as a mention. One of no answer that was shown, such as `[[C]]`, has no value."""
     weight, shown = Weight.STATED if is_labelled else None, {letter: letter for letter in letters}
     # Compiled on first use, as a run needs only one format and start-up counts.
     return [
@@ -38,7 +38,7 @@ def _mentions(pattern: str, answer: str, letters: str, *, is_labelled: bool) -> 
 
 
 def _is_index(marked: str) -> bool:
-    """As in R's `list[[i]]`."""
+    """Whether the brackets hold an index, as in R's `list[[i]]`, and not a verdict."""
     return len(marked) == 1 and marked.islower()
 
 
@@ -82,7 +82,7 @@ def con_j_values(reply: str) -> Iterator[str]:
 
 
 def _con_j(answer: str, letters: str, is_whole: bool) -> Reading:
-    """A reason with a stray quote breaks the JSON around a field that is still plain to read."""
+    """Read Con-J's verdict field, even if a stray quote has broken the JSON around it."""
     loose = rf"""{CON_J_FIELD}["'”*]*\s*[:：][\s"'“*]*(?:回答\s*)?{CON_J_DIGIT}(?!\.?\d)"""
     values = [value.removeprefix("回答").strip() for value in con_j_values(answer)]
     picks = [

@@ -174,7 +174,7 @@ def _introduction(before: str, line: str) -> str:
 
 
 def _most_weight(lead: str) -> Weight:
-    """A quotation, an example or a supposition is not the verdict, however it is worded."""
+    """The most that a mention can weigh after `lead`: less in a quotation, example or guess."""
     if not lead:
         return Weight.FINAL
     if _is_quoted(lead) or re.search(_EXAMPLE, lead):
@@ -201,7 +201,7 @@ def _by_sentence(before: str, line: str, after: str) -> Weight:
 
 
 def _is_listed(reply: str, neighbours: Sequence[Mention], mention: Mention) -> bool:
-    """Side by side with another verdict, as when a judge repeats the options or refuses to pick."""
+    """Whether it stands beside another verdict, as when a judge repeats the options."""
     if mention.is_labelled:
         return False
     gaps = (
@@ -213,7 +213,7 @@ def _is_listed(reply: str, neighbours: Sequence[Mention], mention: Mention) -> b
 
 
 def _is_quoted(line: str) -> bool:
-    """Within someone else's words. Quotation marks around the marker alone are only decoration."""
+    """Whether the line ends inside a quotation that holds more than the marker."""
     if line.lstrip().startswith("> "):
         return True
     opened = line.rpartition("“")[2] if line.count("“") > line.count("”") else ""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from os import PathLike, fspath
 
 from checkers.judging.candidates import Candidates, Order
-from checkers.judging.conversations import as_text
+from checkers.judging.messages import as_text
 from checkers.judging.prompts import GENERAL, Modifier, Prompts
 from checkers.judging.template import Template
 from engine.api.models import Message

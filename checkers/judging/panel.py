@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
 from functools import cached_property
-from typing import Annotated, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from checkers.judging.saved_answers import AnswerFinder
 from engine.api import options
 from engine.api.benchmark import Needs
 from engine.api.chat_benchmark import ChatBenchmark
-from engine.api.models import Completion
+from engine.api.models import ChatRequest, Completion
 from engine.api.options import Count, Option
+from engine.api.ports import Ports
 from engine.api.records import Result, Scores, Status
 from engine.errors import InputError
 from engine.tasks import gather
@@ -25,6 +25,17 @@ UNASKED = "unasked_votes"
 """The key in a result's `detail` for the number of votes that were not needed, if any."""
 
 _OF_THE_PANELS_VERDICTS = ("consistency",)
+
+
+class Ballot(NamedTuple):
+    """One member's reply to one question, and the vote that a result records of it."""
+
+    reply: Completion
+    vote: dict[str, Any]
+
+    @property
+    def verdict(self) -> Any:
+        return self.vote["verdict"]
 
 
 class Panel(ChatBenchmark, kw_only=True, frozen=True):
@@ -40,11 +51,8 @@ class Panel(ChatBenchmark, kw_only=True, frozen=True):
         return bool(options.inherited(self, Panel, "lazy_votes"))
 
     _has_outdated_caps = True
+    _hidden_flags = ("n_containers",)
     _later_options: ClassVar[Iterable[str]] = ("lazy_votes",)
-
-    @cached_property
-    def _find_answer(self) -> AnswerFinder:
-        return AnswerFinder(self._reasoning_end)
 
     @cached_property
     def voters(self) -> tuple[int, ...]:
@@ -65,12 +73,38 @@ class Panel(ChatBenchmark, kw_only=True, frozen=True):
             )
         return super().needs()
 
+    async def _ask_voters(
+        self,
+        request: ChatRequest,
+        ports: Ports,
+        read: Callable[[Completion], dict[str, Any]],
+        ask_lazily: Callable[..., Awaitable[list[Ballot]]],
+    ) -> list[Ballot]:
+        """Send a request to every voter or, with lazy votes, to those that `ask_lazily` picks.
+
+        `read` gives a vote's fields, of which `verdict` is `None` for an unreadable reply.
+        """
+
+        async def ask(member: int) -> Ballot:
+            reply = await ports.complete(request, member)
+            model = self.member_names[member]
+            return Ballot(reply, {"model": model, "reply": reply.text, **read(reply)})
+
+        if self._is_lazy:
+            return await ask_lazily(self.voters, ask, lambda ballot: ballot.verdict)
+        return await gather(map(ask, self.voters))
+
+    def _recorded_votes(self, ballots: Sequence[Ballot], questions: int = 1) -> dict[str, Any]:
+        """The part of a result's `detail` that lists the votes, and counts those not asked."""
+        unasked = questions * len(self.voters) - len(ballots)
+        return {"votes": [each.vote for each in ballots], **({UNASKED: unasked} if unasked else {})}
+
     def _is_reusable(self, result: Result) -> bool:
         """Without `lazy_votes`, a resumed run asks the votes that were left out before."""
         return self._is_lazy or UNASKED not in result.detail
 
     def _without_biased_figures(self, scores: Scores, results: Iterable[Result]) -> Scores:
-        """Lazy votes hear from the later members only when the first ones disagree.
+        """The scores without the audit's figures about single votes, if any votes were lazy.
 
         A run that resumes without them still has such results, if it is stopped before its end.
         """
@@ -96,13 +130,24 @@ async def ask_until_settled(
     Each reader gives a vote's verdict, or `None` to abstain, and all their pluralities must be
     settled. Each round asks at once the fewest votes that could do that.
     """
-    cast: list[V] = []
-    while left := len(voters) - len(cast):
-        lead = min(_lead(map(read, cast)) for read in readers)
+    votes: list[V] = []
+    while left := len(voters) - len(votes):
+        lead = min(_lead(map(read, votes)) for read in readers)
         if lead > left:
             break
-        cast += await gather(map(ask, voters[len(cast) :][: (left - lead) // 2 + 1]))
-    return cast
+        votes += await gather(map(ask, voters[len(votes) :][: (left - lead) // 2 + 1]))
+    return votes
+
+
+async def ask_until_majority(
+    voters: Sequence[T], ask: Callable[[T], Awaitable[V]], read: Callable[[V], Hashable | None]
+) -> list[V]:
+    """As `ask_until_settled`, for a median: that is any verdict of more than half of the panel."""
+    half = len(voters) // 2 + 1
+    votes = await gather(map(ask, voters[:half]))
+    if (given := set(map(read, votes))) == {None} or len(given) > 1:
+        votes += await gather(map(ask, voters[half:]))
+    return votes
 
 
 def _lead(verdicts: Iterable[Hashable | None]) -> int:
@@ -129,3 +174,7 @@ def undecided(replies: Sequence[Completion], verdicts: Sequence[object]) -> Stat
     """Why a panel has no verdict: `truncated` if a vote was lost to the cap on replies."""
     lost = (reply for reply, verdict in zip(replies, verdicts, strict=True) if verdict is None)
     return "truncated" if any(reply.finish == "length" for reply in lost) else "unreadable"
+
+
+def why_undecided(ballots: Sequence[Ballot]) -> Status:
+    return undecided([each.reply for each in ballots], [each.verdict for each in ballots])

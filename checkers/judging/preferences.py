@@ -1,27 +1,27 @@
 """Reads a row of preference data, in any of the common layouts, as pairs of answers."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from msgspec import Struct
 
-from checkers.judging import conversations
 from checkers.judging.candidates import Candidates
 from checkers.judging.conversations import (
+    PROMPT_COLUMNS,
     column_of,
     earlier_turns,
-    is_given,
-    is_said,
+    has_content,
     no_prompt,
     question_in,
-    transcript_turns,
+    unread_columns,
     with_instructions,
 )
+from checkers.judging.messages import as_text, is_given, is_said, transcript_turns
 from engine.api.models import Message
 from engine.datasets.rows import as_whole, fields_present, is_null
 from engine.errors import InputError
+from engine.text import shared_opening
 
 Fields = Mapping[str, Any]
 Turns = list[Message]
@@ -47,20 +47,20 @@ _UNRANKED = tuple(
 )
 _WINNERS = ("winner", "label", "preference", "preferred", "better_response_id")
 _TICKED = ("winner_model_a", "winner_model_b", "winner_tie")
-_MEDIA = ("images", "image", "videos", "audios")
+MEDIA = ("images", "image", "videos", "audios")
 _NAMES = ("id", "subset", "__split__")
 COLUMNS = (
     *(name for pair in (*_RANKED, *_UNRANKED) for name in pair),
     *_WINNERS,
     *_TICKED,
-    *_MEDIA,
-    *conversations.PROMPT_COLUMNS,
+    *MEDIA,
+    *PROMPT_COLUMNS,
     "model_a",
     "model_b",
     "id",
     "subset",
 )
-_MORE_THAN_A_PROMPT = frozenset((*conversations.PROMPT_COLUMNS, *_MEDIA)) - {"prompt"}
+_MORE_THAN_A_PROMPT = frozenset((*PROMPT_COLUMNS, *MEDIA)) - {"prompt"}
 _CHAT_MARKUP = r"(?i)<[|｜]|_of_turn>|\[/?INST\]|\b(?:user|human|assistant|instruction|response):"
 _TIES = ("tie", "draw", "equal", "both", "neither", "a=b", "b=a", "tie(bothbad)", "bothbad")
 _SPELLINGS = (
@@ -87,13 +87,33 @@ def plain_pair(fields: Fields) -> Candidates | None:
     return None
 
 
+def left_out(fields: Fields) -> str:
+    """For a layout's description: the row's other columns of text, which no model is shown."""
+    names = ", ".join(f"`{name}`" for name in unread_columns(fields, COLUMNS))
+    return names and f", leaving out {names} (to show one, use --columns context=NAME)"
+
+
 def has_preference(fields: Fields) -> bool:
     """Whether the row is meant as a pair, even if it is a faulty one."""
     if any(not is_null(fields.get(name)) for pair in _RANKED for name in pair):
         return True
+    if not (names := _first_present(_UNRANKED, fields)):
+        return False
+    if _has_own_answer(fields):
+        try:
+            _winner(fields, names)
+        except InputError:
+            return False  # its `label` is of something else
     is_otherwise_read = "messages" in fields or "output" in fields
-    has_winner = not fields.keys().isdisjoint((*_WINNERS, *_TICKED))
-    return bool(_first_present(_UNRANKED, fields)) and (has_winner or not is_otherwise_read)
+    return not (is_otherwise_read and fields.keys().isdisjoint((*_WINNERS, *_TICKED)))
+
+
+def _has_own_answer(fields: Fields) -> bool:
+    """Whether a reward model has something to score in the row without its two answers."""
+    match fields:
+        case {"output": [_, *_]} | {"messages": [*_, {"role": "assistant"}]}:
+            return True
+    return False
 
 
 class PreferenceReader:
@@ -103,8 +123,8 @@ class PreferenceReader:
         self._has_prompts: bool | None = None
 
     def read(self, fields: Fields) -> Preference:
-        for name in _MEDIA:
-            if is_given(fields.get(name)):
+        for name in MEDIA:
+            if has_content(fields.get(name)):
                 raise InputError(
                     f"has `{name}`, and only text can be shown; "
                     f"to judge the text alone, give --columns {name}="
@@ -143,7 +163,7 @@ class PreferenceReader:
             return "hh-rlhf's transcripts", transcripts
         # Answers often open alike, so any sign of a prompt under another name rules this out.
         others = [n for n, v in fields.items() if isinstance(v, str | list) and n not in _NAMES]
-        opening = os.path.commonprefix(texts)  # noqa: RUF071 - these are texts, not paths
+        opening = shared_opening(texts)
         opening = opening[: max(map(opening.rfind, " \n")) + 1].rstrip()
         if self._has_prompts or len(others) > 2 or not opening:
             raise no_prompt(fields)
@@ -161,7 +181,7 @@ def candidates_of(wholes: Sequence[Turns]) -> Candidates:
     answers = [turns[shared:] for turns in wholes]
     if shared and all(len(own) == 1 and own[0].role not in ("user", "tool") for own in answers):
         return Candidates(first[:shared], [own[0].content for own in answers])
-    return Candidates(first[:shared], list(map(conversations.as_text, answers)), whole=list(wholes))
+    return Candidates(first[:shared], list(map(as_text, answers)), whole=list(wholes))
 
 
 def _first_present(pairs: Sequence[tuple[str, str]], fields: Fields) -> tuple[str, str] | None:
@@ -206,7 +226,7 @@ def _in_context(asked: Turns, sides: list[Turns]) -> list[Turns]:
 
 
 def _after(asked: Turns, side: Turns) -> Turns:
-    """Many sets repeat the prompt at the start of each side, and it is shown once."""
+    """The prompt and then the side, without the prompt's turns that the side repeats."""
     own = [turn for turn in side[:-1] if turn.role == "user"]
     if not (own and asked and asked[-1].role == "user"):
         is_repeated = len(side) > len(asked) and side[: len(asked)] == asked
@@ -245,7 +265,7 @@ def _layout(fields: Fields, better: str, worse: str) -> str:
         return "TRL's conversations"
     if is_given(fields.get("instruction")):
         return "Alpaca's instruction and input"
-    used = [name for name in conversations.PROMPT_COLUMNS if is_given(fields.get(name))]
+    used = [name for name in PROMPT_COLUMNS if is_given(fields.get(name))]
     return f"{', '.join(f'`{name}`' for name in (*(used or ['prompt']), better))} and `{worse}`"
 
 

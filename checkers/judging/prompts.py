@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from checkers.judging.candidates import Candidates, Order
-from checkers.judging.conversations import as_text
+from checkers.judging.messages import as_text
 from engine.api.models import Message
 from engine.digests import digest
 from engine.errors import InputError
@@ -144,7 +144,7 @@ class PromptTemplate(Struct, frozen=True):
 
 
 class Prompts:
-    """Candidates that a prompt has no room for are an `InputError`."""
+    """Writes a judge's messages. Candidates that a prompt has no room for are an `InputError`."""
 
     is_the_leaderboards = False
 

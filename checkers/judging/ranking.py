@@ -9,14 +9,14 @@ from msgspec import Struct
 from checkers.judging.candidates import Candidates, Order
 from checkers.judging.panel import ask_until_settled, decide
 from checkers.judging.prompts import Prompts
-from checkers.judging.routing import Judge
+from checkers.judging.routing import PanelMember
 from engine.api.models import Completion
 from engine.api.ports import Ports
 from engine.tasks import gather
 
-Voters = Sequence[tuple[int, Judge]]
+Voters = Sequence[tuple[int, PanelMember]]
 """For each vote, the number of the member who casts it, and that member."""
-Reader = Callable[[Judge, Completion, str], Hashable | None]
+Reader = Callable[[PanelMember, Completion, str], Hashable | None]
 """Finds a judge's verdict in its reply, given the letters of the answers."""
 
 
@@ -51,8 +51,12 @@ async def ask_for_ranking(
         for order in orders
         for member, judge in voters
     ]
-    ranking = Ranking(await gather(calls), [], [])
     letters, size = ascii_uppercase[: len(orders[0])], len(voters)
+    if len(calls) == 1:  # as in most sweeps, and there is nothing to count
+        vote = _vote(voters[0][1], reply := await calls[0], letters, None)
+        winner = None if vote.verdict is None else orders[0][letters.index(vote.verdict)]
+        return Ranking([reply], [vote], [winner])
+    ranking = Ranking(await gather(calls), [], [])
     for turn, order in enumerate(orders):
         for (_, judge), reply in zip(voters, ranking.replies[turn * size :], strict=False):
             ranking.votes.append(_vote(judge, reply, letters, order if len(orders) > 1 else None))
@@ -72,13 +76,15 @@ async def ask_lazily_for_ranking(
     """The same winners from fewer votes. The verdicts of `other_readers` stay the same too."""
     letters = ascii_uppercase[: len(orders[0])]
 
-    async def ask(order: Order, voter: tuple[int, Judge]) -> tuple[Judge, Completion, Vote]:
+    async def ask(
+        order: Order, voter: tuple[int, PanelMember]
+    ) -> tuple[PanelMember, Completion, Vote]:
         member, judge = voter
         request = judge.ranking_request(prompts.ranking(judge.modifier, candidates, order))
         reply = await ports.complete(request, member)
         return judge, reply, _vote(judge, reply, letters, order if len(orders) > 1 else None)
 
-    def read_with(reader: Reader, cast: tuple[Judge, Completion, Vote]) -> Hashable | None:
+    def read_with(reader: Reader, cast: tuple[PanelMember, Completion, Vote]) -> Hashable | None:
         return reader(cast[0], cast[1], letters)
 
     others = [partial(read_with, reader) for reader in other_readers]
@@ -98,6 +104,6 @@ async def ask_lazily_for_ranking(
     )
 
 
-def _vote(judge: Judge, reply: Completion, letters: str, order: Order | None) -> Vote:
+def _vote(judge: PanelMember, reply: Completion, letters: str, order: Order | None) -> Vote:
     verdict, conflicting = judge.reader(reply.answer, letters, reply.finish == "stop")
     return Vote(judge.name, verdict, reply.text, conflicting, order)

@@ -1,5 +1,6 @@
 """Reads saved responses, whichever tool wrote them, and finds them by key or by prompt."""
 
+import logging
 import threading
 from collections.abc import AsyncIterator, Mapping, Sequence
 from os import PathLike
@@ -9,20 +10,32 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from checkers.judging import conversations
-from checkers.judging.conversations import answer_of, column_of, is_given, question_in, text_of
-from engine.api.models import Message
+from checkers.judging.answering import ID_COLUMNS
+from checkers.judging.conversations import (
+    HISTORY_COLUMNS,
+    PROMPT_COLUMNS,
+    answer_of,
+    column_of,
+    question_in,
+    with_instructions,
+)
+from checkers.judging.messages import is_given, text_of
+from engine.api import reasoning
+from engine.api.models import Message, saved_reply
 from engine.datasets.rows import Data, Dataset, Row, fields_present, is_null
+from engine.datasets.sources import is_run_folder
 from engine.digests import digest
 from engine.errors import InputError
 from engine.storage.log import filling, scratch_database
 from engine.threads import in_thread
 
+log = logging.getLogger("engine")
+
 Fields = Mapping[str, Any]
 Question = str | Sequence[Message]
 
 _TEXT_PER_HOP = 2**20
-_IDS = ("id", "uid", "question_id", "prompt_id")
+_IDS = tuple(name for name in ID_COLUMNS if name != "key")
 _ANSWERS = ("output", "completion")
 _MODELS = ("model", "generator", "model_id")
 COLUMNS = (
@@ -32,7 +45,7 @@ COLUMNS = (
     *_IDS,
     *_ANSWERS,
     *_MODELS,
-    *conversations.PROMPT_COLUMNS,
+    *PROMPT_COLUMNS,
 )
 
 
@@ -83,9 +96,9 @@ def key_of(row: Row[Any], key: Any) -> str | None:
 
 
 def _folder_of(dataset: Dataset) -> Dataset:
-    """A run's `results.jsonl` is in no order, and holds results that later ones replaced."""
+    """The run's folder, if given its `results.jsonl`, which is unordered and has old results."""
     if isinstance(dataset, str | PathLike) and (path := Path(dataset)).name == "results.jsonl":
-        return path.parent if path.with_name("run.json").exists() else dataset
+        return path.parent if is_run_folder(path.parent) else dataset
     return dataset
 
 
@@ -143,7 +156,7 @@ def _response(row: Row[Any], fields: Fields, prefer_list: bool) -> Response:
     is_bare = not isinstance(bare, str) or [turn.content for turn in turns] == [bare]
     return Response(
         texts,
-        conversations.with_instructions(turns, fields) if turns else None,
+        with_instructions(turns, fields) if turns else None,
         key_of(row, fields.get("key")),
         next(filter(None, (key_of(row, fields.get(name)) for name in _IDS)), None),
         next((text for name in _MODELS if isinstance(text := fields.get(name), str)), None),
@@ -159,7 +172,7 @@ def _text(value: object, name: str) -> str | None:
 
 
 def _from_conversation(fields: Fields) -> tuple[str, Fields]:
-    for name in conversations.HISTORY_COLUMNS:
+    for name in HISTORY_COLUMNS:
         if isinstance(fields.get(name), list | tuple):
             *prompt, last = column_of(fields, name)
             if prompt and last.role == "assistant":
@@ -223,6 +236,21 @@ def _visible(parts: list[Fields] | None) -> str:
     )
 
 
+class AnswerFinder:
+    """Takes the reasoning out of saved responses. `end` is the user's own marker for its end."""
+
+    def __init__(self, end: str | None) -> None:
+        self._end = end
+        self._has_warned = False
+
+    def __call__(self, response: str, prompt: str) -> str:
+        answer = saved_reply(response, prompt, self._end).answer
+        if not self._has_warned and (sign := reasoning.sign_of_reasoning(answer, prompt)):
+            self._has_warned = True
+            log.warning("Some saved responses %s", reasoning.advice_for(sign))
+        return answer
+
+
 class Saved(Struct, array_like=True):
     """One prompt's responses, as the index keeps them."""
 
@@ -266,7 +294,7 @@ class ResponseIndex:
         await in_thread(self._add, batch, "key", "wording", "bare")
 
     def find(self, key: str | None, question: Question, origin: str) -> Saved | None:
-        """By key, unless that row answers other words and another row answers these."""
+        """The responses with this key or, if those answer other words, any that answer these."""
         wording, exact = _digests(question, origin)
         by_key = self._last("key = ? ORDER BY", key)
         if by_key and by_key.has_wording(wording):
@@ -293,7 +321,7 @@ class ResponseIndex:
 
 
 def _digests(question: Question, origin: str) -> tuple[str, str]:
-    """One of the words alone, to join by, and one of everything, to choose among equals."""
+    """A digest of the question's words, to join by, and one of all of it, to break ties."""
     turns = [Message("user", question)] if isinstance(question, str) else question
     words = [turn.content.strip() for turn in turns if turn.role != "system"]
     return digest(words, origin), digest(turns, origin)

@@ -27,7 +27,7 @@ _RANKING_CAP, _RATING_CAP = 2048, 1024
 _LOCAL = ("vllm", "hf")
 
 
-class Judge(Struct, frozen=True, kw_only=True):
+class PanelMember(Struct, frozen=True, kw_only=True):
     """One member of a panel, with the requests and the reader that suit its model."""
 
     name: str
@@ -54,7 +54,9 @@ def modifier_of(name: str) -> Modifier:
     return next((modifier for mark, modifier in _MODIFIERS.items() if mark in name), "none")
 
 
-def judge_for(panel: Panel, member: int, modifier: Modifier, *, no_system_prompt: bool) -> Judge:
+def judge_for(
+    panel: Panel, member: int, modifier: Modifier, *, no_system_prompt: bool
+) -> PanelMember:
     route = _route(panel, member)
     is_o1 = route.name.startswith("o1-")  # takes no system message, and reasons past any cap
 
@@ -62,7 +64,7 @@ def judge_for(panel: Panel, member: int, modifier: Modifier, *, no_system_prompt
         preferred: dict[str, Any] = {} if is_o1 else {"temperature": 0.0, "max_tokens": cap}
         return panel.request((), **preferred)
 
-    return Judge(
+    return PanelMember(
         name=panel.member_names[member],
         route=route,
         modifier=modifier,
@@ -74,7 +76,7 @@ def judge_for(panel: Panel, member: int, modifier: Modifier, *, no_system_prompt
 
 
 def _route(panel: Panel, member: int) -> Route:
-    """As far as the name tells: a benchmark does not see the providers that a user defines."""
+    """The provider and model that a member's name implies. A user's providers are unknown."""
     name = panel.member_names[member]
     provider, _, rest = name.partition("/")
     if not isinstance(panel.members[member], str):

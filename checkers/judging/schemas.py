@@ -46,7 +46,7 @@ class Schema:
         self._validator = kind(root, registry=Registry())
 
     def fits(self, value: object) -> bool:
-        """A value that takes too long to check, as against a pattern that backtracks, does not."""
+        """Whether the value is valid. One that takes too long to check is not."""
         self._clock.deadline = time.thread_time() + _MOST_SECONDS
         try:
             return bool(self._validator.is_valid(value))
@@ -122,7 +122,7 @@ def _resolved(reference: str, resolver: Any) -> Any:
 
 
 def _refuse_loops(parts: Mapping[int, Part], targets: Mapping[int, Any]) -> None:
-    """A part may hold itself as a property, but one that is only itself can never be checked."""
+    """Raise `InputError` for a reference that leads back to itself, and so never ends."""
     graph = {
         key: [id(inner) for inner in (targets.get(key), *_in_place(part)) if id(inner) in parts]
         for key, part in parts.items()

@@ -71,14 +71,14 @@ class Structured:
         return value
 
     def _is_as_written(self, text: str, repaired: Mapping[str, Any]) -> bool:
-        """A repair may mend what is around the verdict, but not make 7 of `7,5` or of `7 or 8`."""
+        """Whether a repair left the verdict as it was written, and did not make 7 of `7 or 8`."""
         verdict = repaired.get(self._field or "")
         if isinstance(verdict, dict | list | None) or isinstance(self.inner, Unordered):
             return True
         return self.inner.value_of(verdict) in self._as_written(text)
 
     def _is_repeated(self, text: str, found: Found) -> bool:
-        """JSON keeps the last of two fields with one name, which is a guess if they differ."""
+        """Whether the object gives the verdict's field twice, with different values."""
         if not self._field or text.count(self._field) < 2:
             return False
         kept = json.dumps(found.value, ensure_ascii=False)
@@ -93,13 +93,10 @@ class Structured:
         return [verdict for verdict in verdicts if verdict is not None]
 
 
-class Unordered:
+class Unordered(Kind):
     """A value with no order to it: votes must be equal, and all it earns is for being valid."""
 
     instruction = ""
-
-    def read(self, answer: str, *, is_whole: bool = True) -> str:
-        return self.value_of(answer)
 
     def reading(self, answer: str, *, is_whole: bool = True) -> Reading:
         return Reading(self.value_of(answer))

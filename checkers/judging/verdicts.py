@@ -17,12 +17,16 @@ _ENCLOSED = r"""(?ix) \[\[ ([^\[\]\n]{1,200}) \]\]
     | <(?:final_)?(?:verdict|rating|score|grade)> \s* ([^<\n]{1,200}) \s* </\w+>
     | \\boxed\{ (?:\\text\{)? ([^{}\n]{1,200}) \}+
     | \[result\] :? \s* ([^\n]{1,200})"""
-_LABEL = r"""(?imx)
-    (?: (?<![a-z]) (verdict|rating|score|grade|overall|answer|decision|judge?ment|result)
-        | (评分|得分|结论) )
-    (?: \ ?\( [^()\n]{1,30} \) )? [*_"'\ ]{0,4}
+_SIGNS_OF_MARKERS = ("[[", "[result]", "</", "\\boxed", "```", "评分", "得分", "结论")
+_LABEL_WORDS = (
+    *("verdict", "rating", "score", "grade", "overall"),
+    *("answer", "decision", "judgement", "judgment", "result"),
+)
+_LABEL = rf"""(?imx)
+    (?: (?<![a-z]) ({"|".join(_LABEL_WORDS)}) | (评分|得分|结论) )
+    (?: \ ?\( [^()\n]{{1,30}} \) )? [*_"'\ ]{{0,4}}
     (?: ([:=：] | \|(?=[*\ ]*\d) | (?<=\ )[-\u2013\u2014]\ ) | (\ is\b:?) | (?=\r?\n) )
-    [*_\s]{0,8} (?=([^\n]{1,200}))"""
+    [*_\s]{{0,8}} (?=([^\n]{{1,200}}))"""
 _ASKED_FOR = ("verdict", "rating", "score")
 _OF_A_VERDICT = (*_ASKED_FOR, "grade", "评分", "得分", "结论")
 """The other labels have more uses, so they count only before a verdict and nothing else."""
@@ -32,6 +36,17 @@ _BOXED_ANSWER = r"(?i)\b(?:answered|gave|gives|says|(?:correct|right) (?:answer|
 _NUMBERED_LIST = r"1[.)] .*\n\s*2[.)] "
 _CHANGE_OF_MIND = r"(?i)\W*(?:wait|correction|on second thoughts?)[,.:!].*\b(\w+)\W*"
 _DENIED = r"(?i)(?::[\s*_]*(?:no|false|wrong)|\W+wait)\b[*_]*(?! \w)"
+_CONTRAST = r"\b(?:but|however|yet|though|although|except|unfortunately|nevertheless|that said)\b"
+_NEGATIVE_CHOICE = r"no|false|fail(?:ed|s)?|incorrect|wrong|bad|invalid|reject(?:ed)?|un\w+|not\b.*"
+_MEETS = r"(?:meet|satisf|answer|follow|work|pass|compl(?:y|ies)|fulfil|address|solve)"
+_DISAPPROVAL = rf"""(?x) (?<!not\ ) (?<!n['’]t\ ) (?<!no\ ) (?<!nothing\ ) (?<!nothing\ is\ )
+    \b(?: fail | wrong | incorrect | false | invalid | inaccurate | untrue | unacceptable | violat
+        | misses | ignores | contradicts | falls\ short | crash | breaks )
+    | (?:not|n['’]t|never) (?:\ \w+ly)? \ (?: {_MEETS} | correct | right | true | valid | accura
+        | acceptable | enough )"""
+_APPROVAL = rf"""(?x) \b(?: is | are | it['’]s | remains ) (?:\ (?:still|\w+ly))?
+        \ (?: correct | right | true | valid | accurate | acceptable | fine | safe ) \b
+    | \b(?: it | still | does ) (?:\ \w+ly)? \ (?!answer){_MEETS}"""
 _ONE_VALUE = r"(?i)\W*\S+(?: out of \d+| ?/ ?\d+)?\W*"
 _FINAL = r"(?<![a-z])(?:final|overall|total|revised|corrected)(?![a-z])|最终|总"
 _FILLERS = r"\b(?:my|our|the|its|a|so|thus|hence|therefore|and|here is|i give it)\b"
@@ -75,10 +90,13 @@ _CHARACTERS_READ = 80
 
 
 class Kind(Protocol):
+    """A kind of verdict. Its `instruction` tells the judge how to write one."""
+
     instruction: str
 
     def read(self, answer: str, *, is_whole: bool = True) -> Any:
         """The verdict in a reply, or `None`. One that was cut off must have a finished marker."""
+        return self.reading(answer, is_whole=is_whole).verdict
 
     def reading(self, answer: str, *, is_whole: bool = True) -> Reading:
         """As `read`, and also whether the reply names several verdicts."""
@@ -93,6 +111,30 @@ class Kind(Protocol):
 
     def category(self, verdict: Any) -> str:
         """What must be equal for a verdict to agree with a label."""
+
+
+def _as_asked(text: str, label: str) -> str | None:
+    """X, if the last line is `label` and X, and nothing above it is or introduces a verdict.
+
+    Most replies are so, and this is several times as fast as finding and weighing mentions.
+    """
+    above, _, last = text.rpartition("\n")
+    value, folded = last.removeprefix(label), above.casefold()
+    if value == last or not (value.isascii() and value.isalnum()) or len(folded) != len(above):
+        return None
+    if above.rstrip().endswith(":") or any(map(folded.__contains__, _SIGNS_OF_MARKERS)):
+        return None
+    for word in filter(folded.__contains__, _LABEL_WORDS):
+        place = -1
+        while (place := folded.find(word, place + 1)) >= 0:
+            if (found := re.compile(_LABEL).match(text, place)) and _may_label_a_verdict(found):
+                return None
+    return value
+
+
+def _may_label_a_verdict(found: re.Match[str]) -> bool:
+    label, colon, held = (found[1] or found[2]).lower(), found[3], found[5]
+    return label in _OF_A_VERDICT or bool(colon and re.fullmatch(_ONE_VALUE, held))
 
 
 def _marked(text: str, word: str, value_in: Callable[[str], Any]) -> list[Mention]:
@@ -135,7 +177,7 @@ def _enclosed(found: re.Match[str], value_in: Callable[[str], Any]) -> Mention |
 
 def _labelled(found: re.Match[str], value_in: Callable[[str], Any]) -> Mention | None:
     label, colon, verb, held = (found[1] or found[2]).lower(), found[3], found[4], found[5]
-    if label not in _OF_A_VERDICT and not (colon and re.fullmatch(_ONE_VALUE, held)):
+    if not _may_label_a_verdict(found):
         return None
     if re.compile(_NUMBERED_LIST).match(found.string, found.end()):
         return None
@@ -177,7 +219,7 @@ def spelt(value: object) -> str:
     return as_whole(value).strip(_DECORATION).casefold()
 
 
-class Choices:
+class Choices(Kind):
     """One of some names. The first is the one that earns credit."""
 
     def __init__(self, names: Sequence[str]) -> None:
@@ -189,11 +231,10 @@ class Choices:
             f"End your reply with the line `Verdict: X`, where X is one of: {', '.join(names)}."
         )
 
-    def read(self, answer: str, *, is_whole: bool = True) -> Any:
-        return self.reading(answer, is_whole=is_whole).verdict
-
     def reading(self, answer: str, *, is_whole: bool = True) -> Reading:
         text = answer.strip() if is_whole else _finished(answer)
+        if choice := self._by_spelling.get((_as_asked(text, "Verdict: ") or "").lower()):
+            return Reading(choice)
         mentions = _marked(text, "verdict", self._marked_choice)
         if is_whole and all(m.value is None or m.weight == Weight.ASIDE for m in mentions):
             mentions += self._unmarked(text)
@@ -216,7 +257,7 @@ class Choices:
         return verdict
 
     def _marked_choice(self, text: str) -> str | None:
-        """As in "yes", "yes, as there is no error" or "the answer is correct"."""
+        """The choice after a label, as in "yes, as there is no error" or "it is correct"."""
         text = text.strip(_DECORATION)
         return (
             self.value_of(text)
@@ -235,19 +276,28 @@ class Choices:
             yield Mention(choice, len(text) - len(last), len(text), Weight.STATED)
 
     def _opening(self, text: str, ending: str) -> str | None:
-        """As in "Yes, because…", provided that no other choice follows with that `ending`."""
+        """The choice that opens the text, unless another follows with `ending` or a "but"."""
         first, *rest = re.split(r"[,.;:!(\n]| [-–—] | because ", text, maxsplit=1)
         if (choice := self.value_of(first)) is None:
             return None
         remainder = "".join(rest).casefold()
         if re.match(_DENIED, text[len(first) :]):  # "Correct: no"
             return None
-        others = (spelling for spelling, name in self._by_spelling.items() if name != choice)
-        is_mixed = any(re.search(rf"(?<!\w){re.escape(o)}{ending}", remainder) for o in others)
-        return None if is_mixed else choice
+        others = "|".join(re.escape(s) for s, name in self._by_spelling.items() if name != choice)
+        is_mixed = re.search(rf"(?<!\w)(?:{others}){ending}", remainder)
+        return None if is_mixed or _is_taken_back(spelt(choice), others, remainder) else choice
 
 
-class Scale:
+def _is_taken_back(choice: str, others: str, remainder: str) -> bool:
+    """Whether a "but" leads to the opposite finding, as in "Yes, it runs, but it fails"."""
+    if not (contrast := re.search(_CONTRAST, remainder)):
+        return False
+    opposite = _APPROVAL if re.fullmatch(_NEGATIVE_CHOICE, choice) else _DISAPPROVAL
+    after = remainder[contrast.end() :]
+    return bool(re.search(opposite, after) or re.search(rf"\b(?:{others})(?:s|es|ed)\b", after))
+
+
+class Scale(Kind):
     """A number within a range. A panel's is the mean, and the credit is its place in the range."""
 
     def __init__(self, low: float, high: float) -> None:
@@ -258,11 +308,11 @@ class Scale:
             f"End your reply with the line `Rating: N`, where N is from {low:g} to {high:g}."
         )
 
-    def read(self, answer: str, *, is_whole: bool = True) -> Any:
-        return self.reading(answer, is_whole=is_whole).verdict
-
     def reading(self, answer: str, *, is_whole: bool = True) -> Reading:
         text = answer.strip() if is_whole else _finished(answer)
+        last = _as_asked(text, "Rating: ") or ""
+        if last.isdigit() and len(last) < 9 and (rating := self.value_of(last)) is not None:
+            return Reading(rating)
         mentions = _marked(text, "rating", self._marked_rating)
         if not is_whole or _is_closed(text, mentions):
             return settle(text, mentions)
@@ -290,7 +340,7 @@ class Scale:
         return str(math.floor(verdict + 0.5))
 
     def _marked_rating(self, text: str) -> float | None:
-        """As in "8", "8/10, for depth", "8 of 10" or "3 + 5 = 8"."""
+        """The rating after a label, as in "8", "8/10, for depth", "8 of 10" or "3 + 5 = 8"."""
         text = re.sub(r"(?<=\d) of (?=\d)", "/", text)
         return self._value(re.match(_OPENING, re.sub(_CALCULATION, "", text)))
 
@@ -322,7 +372,7 @@ class Scale:
             )
 
     def _value(self, found: re.Match[str] | None) -> float | None:
-        """`7/10` is 7, if 10 is the top."""
+        """The matched rating, if it is on this scale: `7/10` is 7 only if 10 is the top."""
         if not found or float(found[2] or self.high) != self.high:
             return None
         value = float(found[1].replace(",", ".").replace("\u2212", "-"))
@@ -330,7 +380,7 @@ class Scale:
 
 
 def _weight_of_fraction(found: re.Match[str]) -> Weight | None:
-    """One that opens the reply is its rating, and "7 out of 10 tests" is a count."""
+    """How surely a fraction is the rating: most if it opens the reply, not if it is a count."""
     if re.match(_COUNTED, found.string[found.end() : found.end() + 20]):
         return Weight.DISMISSED
     is_first = found.start() < 12 and not found.string[: found.start()].strip(_DECORATION)

@@ -10,7 +10,7 @@ from engine.api.records import Estimate, Result, Summary
 
 _SLOT = re.compile(r"picks_([A-Z])_of_(\d+)")
 _MEANINGS = {
-    "consistency": "How often the same answer wins, wherever it is placed",
+    "consistency": "How often the same answer wins, in whichever order it is shown",
     "picks_longest": "How often the judge picks the longest answer",
     "unreadable_votes": "How often a reply has no verdict that can be read",
     "agreement_among_votes": "How often two votes on the same prompt agree",
@@ -18,7 +18,7 @@ _MEANINGS = {
 }
 _IDEALS = {"consistency": 1.0, "unreadable_votes": 0.0, "agreement_among_votes": 1.0}
 _SHORTFALLS = {
-    "consistency": "Its verdict differs between placements on {:.1f}% of the items.",
+    "consistency": "Its verdict depends on the order of the answers on {:.1f}% of the items.",
     "unreadable_votes": "{:.1f}% of its votes are lost.",
     "agreement_among_votes": "{:.1f}% of the pairs of votes disagree.",
 }
@@ -33,7 +33,7 @@ class Audited(Struct):
 
 
 def audit_of(summary: Summary, results: Iterable[Result] = ()) -> list[Audited]:
-    """`results` are read only for a folder that is older than the yardstick of `picks_longest`."""
+    """Describe each figure. `results` are read only if the summary lacks `fair_audit`."""
     fair = {**_IDEALS, **summary.detail.get("fair_audit", {})}
     if "picks_longest" in summary.audit and "picks_longest" not in fair:
         fair["picks_longest"] = _longest_is_right(results)
@@ -66,7 +66,7 @@ def _leaning(figure: Estimate, least: float, most: float, subject: str) -> str:
 
 
 def _blind_to_length(summary: Summary, fair: float) -> float:
-    """Mistakes pull the figure towards chance, even if length has nothing to do with them."""
+    """The `picks_longest` of a judge that is as accurate as this one, and ignores length."""
     sizes = {int(slot[2]) for name in summary.audit if (slot := _SLOT.fullmatch(name))}
     if not (sizes and (accuracy := summary.metrics.get("accuracy")) and summary.counts.scored):
         return fair

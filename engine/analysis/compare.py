@@ -101,7 +101,7 @@ class _Spread(Struct, frozen=True):
 
 
 def paired_difference(differences: Sample, comparisons: int = 1) -> Estimate:
-    """Holds with 95% confidence together with `comparisons - 1` others, by Bonferroni's rule.
+    """The mean difference, with an interval that holds at 95% for all `comparisons` at once.
 
     Pseudo-counts, after Bonett and Price, keep the interval from shrinking to nothing when two
     runs rarely differ.
@@ -117,7 +117,7 @@ def unfinished_in(summary: Summary | None) -> tuple[str, ...]:
 
 
 def summary_of(run: SavedRun) -> Summary | None:
-    """`None` while the run is going, or after it was killed."""
+    """The run's summary, or `None` while it is going or after it was killed."""
     try:
         return run.summary()
     except InputError:
@@ -168,7 +168,7 @@ class _Pair:
         )
 
     def _matched(self) -> Iterator[tuple[Result, Result]]:
-        """A run on a random sample is matched on the items that both have. Others must agree."""
+        """The two runs' results for each item. Only random samples may differ in their items."""
         baseline, other = self._runs
         refusal = f"{baseline.path} and {other.path} are not on the same data"
         is_sampled = any(map(_is_sample, self._runs))
@@ -222,7 +222,7 @@ class _Pair:
         self._best += bounds[1][1] - bounds[0][0]
 
     def _gate(self, difference: Estimate, max_drop: float) -> Gate:
-        """An item that was not finished could have gone either way, so it never helps."""
+        """Decide the gate. An unfinished item could have scored anything, so it never helps."""
         items = len(self._differences)
         allowed = -max_drop * (items + self._open_items)
         if items and difference.low * items + self._worst >= allowed:

@@ -199,7 +199,7 @@ def _exchanges(result: Result, kept: Kept) -> Iterator[Exchange]:
 
 
 def _take(requests: list[Asked], about: str, vote: Mapping[str, Any]) -> Asked | None:
-    """Votes are in the order of their requests, which tells apart replies that are the same."""
+    """Remove and return the request that fits the vote best, or the first of several that do."""
 
     def fit(asked: Asked) -> tuple[bool, bool]:
         is_about = about.startswith("answer ") or any(about in m.content for m in asked.messages)
@@ -217,7 +217,7 @@ def _notes(about: str, vote: Mapping[str, Any], detail: Mapping[str, Any]) -> It
     if isinstance(order := vote.get("order") or detail.get("order"), list):
         names = [_answer_name(each, detail) if isinstance(each, int) else each for each in order]
         slots = zip(ascii_uppercase, names, strict=False)
-        yield Text("placement", ", ".join(f"{letter} = {name}" for letter, name in slots))
+        yield Text("order", ", ".join(f"{letter} = {name}" for letter, name in slots))
     verdict, pick = vote.get("verdict", vote.get("rating")), pick_of(vote, detail)
     if verdict is None:
         yield Text("vote", "no verdict")

@@ -90,7 +90,7 @@ def _score_of(result: Result) -> float | None:
 
 
 def of_rows(run: SavedRun, spool: Log) -> Export:
-    """The rows wait in `spool`, as a table's columns are known only once all have been read."""
+    """The user's rows with our columns. They wait in `spool` until all columns are known."""
     own: dict[str, None] = {}
     added = dict.fromkeys(_ADDED_COLUMNS)
     has_repeats = False
@@ -104,7 +104,7 @@ def of_rows(run: SavedRun, spool: Log) -> Export:
     renamed = {name: _free_name(name, {*own, *ours}) for name in own if name in ours}
 
     def rows() -> Iterator[Row]:
-        for (row, columns), _, _ in spool.scan(tuple[Row, Row]):
+        for row, columns in spool.records(tuple[Row, Row]):
             theirs = {renamed.get(name, name): v for name, v in row.items()} if renamed else row
             yield theirs | {name: columns.get(name) for name in ours}
 
@@ -113,7 +113,7 @@ def of_rows(run: SavedRun, spool: Log) -> Export:
 
 
 def _free_name(name: str, taken: set[str]) -> str:
-    """Rows that are labelled a second time keep the first labels, under other names."""
+    """The name, with `earlier_` before it if it is taken, as in rows that are labelled again."""
     return _free_name(f"earlier_{name}", taken) if name in taken else name
 
 
@@ -122,7 +122,8 @@ def _labelled(run: SavedRun, inputs: Inputs) -> Iterator[tuple[Row, bool, Row]]:
     selection, results = run.selection(), run.results()
     found = last_number = 0
     is_joined = run.manifest.benchmark == "judge" and run.manifest.options.get("responses")
-    for line, _, _ in inputs.log.scan(KeptInput):
+    is_arena = run.manifest.benchmark == "arena"
+    for line in inputs.log.records(KeptInput):
         columns: Row = {"engine_status": "not_run" if line.skipped is None else "skipped"}
         item = None if line.id is None else selection.get(f"{line.attempt}:{line.id}")
         if item and item.input == line.input:
@@ -130,8 +131,13 @@ def _labelled(run: SavedRun, inputs: Inputs) -> Iterator[tuple[Row, bool, Row]]:
             columns = _added(results.get(item) or not_run(item))
             if is_joined:
                 columns["engine_response"] = data_of(line, inputs.log)["fields"].get("response")
+            if is_arena:
+                pair = data_of(line, inputs.log)
+                columns |= {"engine_models": pair["models"], "engine_answers": pair["answers"]}
         columns |= dict(zip(_ITEM_COLUMNS, (line.id, line.id and line.attempt), strict=True))
         row = row_of(line, inputs.log) or data_of(line, inputs.log)
+        if is_arena and not line.row:  # there was no file of prompts
+            row = {"prompt": row["prompt"]}
         is_repeat, last_number = line.number in (0, last_number), line.number
         yield row if isinstance(row, dict) else {"input": row}, is_repeat, columns
     if found < len(selection):
@@ -171,14 +177,14 @@ def write_csv(export: Export, file: TextIO) -> None:
 
 
 def _cell(value: object) -> object:
-    """A number that came from a table is text, and a minus sign does not make it a formula."""
+    """The value as CSV holds it. A negative number that is text is not escaped as a formula."""
     if isinstance(value, str) and value[:1] == "-" and value[1:].replace(".", "", 1).isdecimal():
         return value
     return as_text(value) if isinstance(value, list | dict) else as_cell(value)
 
 
 def write_parquet(export: Export, path: Path) -> None:
-    """A column whose values have no one type holds their JSON, as text."""
+    """Write the table. A column whose values have no one type holds their JSON, as text."""
     import pyarrow
     import pyarrow.parquet
 

@@ -21,9 +21,9 @@ def headline(summary: Summary) -> tuple[str, Estimate] | None:
     return next(iter(summary.metrics.items()), None)
 
 
-def unsettled(summary: Summary) -> str:
-    """The most that the items which are not scored could add to a mean over items."""
+def share_counted_as_zero(summary: Summary) -> float:
+    """The share of items that count as 0 only because they were not scored."""
     counts = summary.counts
     missing = counts.planned - counts.scored
     is_left_out = summary.detail.get("unscored") == "left out"
-    return f"+{percent(missing / counts.planned)}" if missing and not is_left_out else ""
+    return missing / counts.planned if missing and not is_left_out else 0.0

@@ -13,10 +13,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.analysis.compare import summary_of, unfinished_in
-from engine.analysis.items import as_text, has_split_votes, outcome_of, subsets_in, verdict_of
+from engine.analysis.items import as_text, has_split_votes, kind_of, outcome_of, verdict_of
 from engine.api.benchmark import Benchmark
 from engine.api.records import Estimate, ItemHeader, Result, not_run
-from engine.api.stats import Sample, cluster_of
+from engine.api.stats import Sample, clipped, cluster_of
 from engine.storage.folder import SavedRun
 from engine.storage.log import Log
 from engine.storage.lookup import whole_lines
@@ -34,6 +34,7 @@ class Cell(Struct, frozen=True, gc=False, array_like=True):
 
     outcome: str
     score: float | None
+    """As it enters the headline, so a checklist's may be below 0."""
     verdict: str | None
     has_split_votes: bool
     subsets: tuple[tuple[str, float | None], ...]
@@ -48,7 +49,8 @@ class Column:
         self.is_arena = run.manifest.benchmark == "arena"
         """Its scores are shares of games between other models, so their mean says nothing."""
         self.no_score = unfinished_in(self.summary)
-        self.subsets_of = subsets_in(run.manifest)
+        kind = kind_of(run.manifest)
+        self.subsets_of, self.score_of = kind._subsets_of, kind._unclipped_score
         self.selection = Log.for_reading(run.path / "items.jsonl")
         self.results = Log.for_reading(run.path / "results.jsonl")
         self.cells = array("i")
@@ -81,7 +83,7 @@ class Column:
         return not_run(item)
 
     def reopen_results(self) -> None:
-        """A log ends where its file did when it was opened."""
+        """Make visible the results that were written since the log was opened."""
         self.results.close()
         self.results = Log.for_reading(self.run.path / "results.jsonl")
 
@@ -91,7 +93,7 @@ class Column:
 
 
 class Grid:
-    """An item has one place in the grid, whichever runs have it. Call `read` for the results."""
+    """The runs' results by item. An item has one place, whichever runs have it. Call `read`."""
 
     def __init__(self, runs: Sequence[SavedRun]) -> None:
         self.cells = [Cell("absent", None, None, False, ())]
@@ -155,9 +157,9 @@ class Grid:
         for place in places:
             for name, score in self.cells[column.cells[place]].subsets:
                 if score is not None:
-                    samples[name].values.append(min(max(score, 0), 1))
+                    samples[name].values.append(min(score, 1))
                     samples[name].clusters.append(self._clusters[place])
-        return {name: sample.estimate() for name, sample in samples.items()}
+        return {name: clipped(sample) for name, sample in samples.items()}
 
     def _select(self, column: Column) -> None:
         waiting: dict[str | None, int] = {}
@@ -192,7 +194,7 @@ class Grid:
         verdict = verdict_of(result)
         cell = Cell(
             outcome_of(result),
-            result.score,
+            column.score_of(result) if result.status == "scored" else result.score,
             None if verdict is None else as_text(verdict)[:_LONGEST_VERDICT],
             has_split_votes(result),
             tuple(column.subsets_of(result).items()),

@@ -29,7 +29,7 @@ def subsets_in(manifest: Manifest) -> Subsets:
 
 
 def kind_of(manifest: Manifest) -> type[Benchmark]:
-    """A benchmark in a file is not imported, so that reading a folder runs none of its code."""
+    """The run's installed benchmark, or else `Benchmark`. One in a file is never imported."""
     if manifest.source is None and manifest.benchmark in plugins.names("benchmarks"):
         with suppress(InputError):
             kind: type[Benchmark] = plugins.load("benchmarks", manifest.benchmark)
@@ -42,7 +42,7 @@ def name_of(item: ItemHeader) -> str:
 
 
 def has_failed(result: Result) -> bool:
-    """It was tried, and earned less than full credit."""
+    """Whether the item was evaluated, and earned less than full credit."""
     return result.status != "not_run" and result.score is not None and result.score < 1
 
 
@@ -60,7 +60,7 @@ def outcome_of(result: Result) -> str:
 
 
 def _agrees_with_label(result: Result) -> bool | None:
-    """Where only a few rows have labels, an item's score does not say. Ratings are rounded."""
+    """Whether the verdict matches the label, in a run with few labels. Ratings are rounded."""
     label, verdict = result.metadata.get("label"), result.detail.get("verdict")
     if label is None or verdict is None or "label" not in result.detail:
         return None

@@ -17,7 +17,9 @@ from engine.storage.inputs import (
     REQUESTS,
     KeptInput,
     KeptRequests,
+    Key,
     data_of,
+    key_of,
     messages_of,
     row_of,
 )
@@ -43,18 +45,6 @@ class Kept(Struct):
     asked: list[Asked] = []
     missing: str | None = None
     """Why the input cannot be shown."""
-
-
-class Key(Struct, gc=False):
-    """The start of a line about an item, in any of a run's files."""
-
-    id: str
-    attempt: int = 1
-    input: str = ""
-
-
-def key_of(line: Any) -> str:
-    return f"{line.attempt}:{line.input}"
 
 
 class Inputs:
@@ -135,7 +125,7 @@ class KeptReader:
 
     @cached_property
     def _replayed_requests(self) -> _Requests:
-        """For the items that were evaluated while nothing was being kept."""
+        """The requests of items that kept none, found by replaying their saved replies."""
         log = self._enter(Log.temporary())
         with suppress(EngineError):
             Recovery(self._run.manifest).write_requests(log, self._wanted, self._find_call)

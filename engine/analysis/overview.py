@@ -65,7 +65,7 @@ class Overview(Struct):
 
 
 def overview_of(grid: Grid, *, is_read: bool) -> Overview:
-    """Until the grid has read every result, only what the summaries say is given."""
+    """Describe and rank the runs. Until `is_read`, only what their summaries say is given."""
     names = _names(grid.columns)
     runs = [_run(grid, c, name, is_read) for c, name in zip(grid.columns, names, strict=True)]
     groups = [_Comparable(grid, runs, members, is_read).group() for members in _groups(grid)]
@@ -73,7 +73,7 @@ def overview_of(grid: Grid, *, is_read: bool) -> Overview:
 
 
 def _names(columns: Sequence[Column]) -> list[str]:
-    """The first that is unique of the model, it with its settings or its folder, and the path."""
+    """A unique name for each run: its model, that with its settings or folder, or its path."""
     runs = [column.run for column in columns]
     names = [run.model for run in runs]
     settings = [_with_settings(run, [r for r in runs if r.model == run.model]) for run in runs]
@@ -84,7 +84,7 @@ def _names(columns: Sequence[Column]) -> list[str]:
 
 
 def _with_settings(run: SavedRun, alike: Sequence[SavedRun]) -> str:
-    """A matrix's folders have long names, so its cells go by the options that they differ in."""
+    """A matrix's cell as its model and the options that set it apart, or else the run's title."""
     differing = [
         f"{name}={_shortened(as_text(value))}"
         for name, value in run.manifest.options.items()
@@ -195,7 +195,7 @@ class _Comparable:
         return 1000 * run.cost / done if run.cost is not None and done else None
 
     def _subsets(self, column: Column) -> dict[str, Estimate]:
-        """A summary counts an item that never ran as 0, so only a whole run's will do."""
+        """Each subset's figure. An incomplete run's summary would count unrun items as 0."""
         if not self._ranking.shared and column.summary and is_whole(column.summary):
             return column.summary.subsets
         if not self._is_read:
@@ -288,7 +288,7 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _mark_frontier(entries: Sequence[Entry]) -> None:
-    """A run is on it unless another scores at least as much for no more, and differs."""
+    """Mark the runs that no other beats on score at no more cost, or on cost at no less score."""
     points = [
         (entry, entry.unit_cost, entry.figure.value)
         for entry in entries

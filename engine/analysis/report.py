@@ -21,10 +21,10 @@ from msgspec import Struct
 from engine.analysis.describe import Described, describe, question_of
 from engine.analysis.grid import ABSENT, Cell, Column, Grid, records
 from engine.analysis.items import excerpt, name_of
-from engine.analysis.kept import Inputs, Kept, KeptReader, Key
+from engine.analysis.kept import Inputs, Kept, KeptReader
 from engine.analysis.overview import Overview, overview_of
 from engine.storage.folder import SavedRun
-from engine.storage.inputs import KeptInput, data_of
+from engine.storage.inputs import KeptInput, Key, data_of
 from engine.storage.lookup import lines_with, whole_lines
 
 _ITEM_BYTES = 12_000_000
@@ -53,7 +53,7 @@ class Listed(Struct, array_like=True):
 
 
 class Report:
-    """Reads some runs, and answers the page's questions. It is for one thread at a time."""
+    """Reads some runs, and serves the page's requests. It is for one thread at a time."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         with ExitStack() as self._open:

@@ -21,7 +21,7 @@ _MOST_LISTED = 200
 
 
 class ReportServer(ThreadingHTTPServer):
-    """No request names a file. Each needs the secret in `url`, which other users cannot guess."""
+    """Serves runs only to requests that have the secret in `url`. No request names a file."""
 
     def __init__(self, paths: Sequence[Path], port: int) -> None:
         self._paths = paths
@@ -36,7 +36,7 @@ class ReportServer(ThreadingHTTPServer):
         return f"http://127.0.0.1:{self.server_port}/{self.secret}/"
 
     def answer(self, question: str, query: dict[str, list[str]]) -> bytes:
-        """Raises `LookupError` or `ValueError` for a question that the page does not ask."""
+        """The reply to one of the page's requests. Others raise `LookupError` or `ValueError`."""
         with self._lock:
             report = self._current() if question == "snapshot" or not self._report else self._report
             return msgspec.json.encode(_ask(report, question, query))
@@ -47,7 +47,7 @@ class ReportServer(ThreadingHTTPServer):
             self._report.close()
 
     def _current(self) -> Report:
-        """New results are read as they come, but a run that starts or ends is read afresh."""
+        """The report, which is made again if a run has started or ended since."""
         names = ("items.jsonl", "summary.json")
         version = [_stamp(path / name) for path in self._paths for name in names]
         if self._report is None or version != self._version:
@@ -93,10 +93,13 @@ class _Handler(BaseHTTPRequestHandler):
             self._send(HTTPStatus.OK, page(), "text/html")
 
     def log_message(self, format: str, *args: Any) -> None:
-        """The paths hold the secret."""
+        """Log nothing, as every path holds the secret."""
 
     def _is_own_page(self, *, is_for_data: bool) -> bool:
-        """A site can point its name at loopback, so the host counts. A tunnel may move the port."""
+        """Whether the request comes from our page, by its host and origin.
+
+        Another site can point its name at loopback. Any port will do, as a tunnel may change it.
+        """
         host = self.headers.get("Host", "")
         is_loopback = host.partition(":")[0] in ("127.0.0.1", "localhost")
         is_same_origin = self.headers.get("Origin") in (None, f"http://{host}")

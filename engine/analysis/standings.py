@@ -7,6 +7,7 @@ from msgspec import Struct
 from engine.analysis.figures import headline
 from engine.analysis.grid import Column, Grid
 from engine.api.records import Estimate, Summary
+from engine.api.stats import clipped
 
 _RACE_ORDER = ("won", "tied", "undecided", "unfinished", "dropped")
 
@@ -27,7 +28,7 @@ class Ranking(Struct):
 
 
 def is_whole(summary: Summary | None) -> bool:
-    """The cells of a race that was cut short have advanced together, so they compare fairly."""
+    """Whether the run can be ranked: it is complete, or it advanced with the rest of a race."""
     return bool(summary and (summary.complete or _is_raced(summary)))
 
 
@@ -42,7 +43,7 @@ def state_of(summary: Summary | None) -> str:
 
 
 def by_headline(summaries: Sequence[Summary | None]) -> Ranking:
-    """A run that is not whole has no place, as its figure is mostly a measure of its progress."""
+    """Rank by each summary's first metric. A run that is not whole gets no place."""
     headlines = [summary and headline(summary) for summary in summaries]
     standings = [
         Standing(run, best[1] if best and is_whole(summaries[run]) else None)
@@ -53,7 +54,7 @@ def by_headline(summaries: Sequence[Summary | None]) -> Ranking:
 
 
 def on_shared_items(grid: Grid, columns: Sequence[Column]) -> Ranking:
-    """A run that has finished nothing is left without a place, and does not hold up the others."""
+    """Rank on the items that all the runs scored, leaving out any run that has scored none."""
     summaries = [column.summary for column in columns]
     started = [column for column in columns if grid.scored_by_all([column])]
     whole = [column for column in columns if is_whole(column.summary)]
@@ -62,7 +63,7 @@ def on_shared_items(grid: Grid, columns: Sequence[Column]) -> Ranking:
     if is_arena or is_needless or not started or not (shared := grid.scored_by_all(started)):
         return by_headline(summaries)
     standings = [
-        Standing(run, grid.scores(column, shared).estimate() if column in started else None)
+        Standing(run, clipped(grid.scores(column, shared)) if column in started else None)
         for run, column in enumerate(columns)
     ]
     return Ranking(_placed(standings, [(0, 0)] * len(columns)), "mean", shared)
@@ -85,7 +86,7 @@ def _is_raced(summary: Summary | None) -> bool:
 
 
 def _race_key(summary: Summary | None) -> tuple[int, int]:
-    """A cell that was dropped later comes first, whatever it scored on its fewer items."""
+    """Sorts a race's cells by outcome, and those that were dropped by how long they lasted."""
     if not (summary and summary.decision and summary.decision.outcome in _RACE_ORDER):
         return 0, 0
     outcome = summary.decision.outcome
@@ -94,7 +95,7 @@ def _race_key(summary: Summary | None) -> tuple[int, int]:
 
 
 def _placed(standings: list[Standing], first_keys: Sequence[tuple[int, int]]) -> list[Standing]:
-    """Runs with the same figure share a place."""
+    """The standings, best first, with their places. Runs with the same figure share one."""
     keys = {s.run: (first_keys[s.run], -s.figure.value) for s in standings if s.figure}
     for standing in standings:
         if standing.figure:

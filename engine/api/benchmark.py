@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 
@@ -20,6 +28,8 @@ if TYPE_CHECKING:
     from engine.api.ports import Ports
 
 T = TypeVar("T")
+
+STOPPING_OPTIONS = ("precision", "against", "max_drop", "min_score")
 
 
 class Needs(Struct, frozen=True, kw_only=True):
@@ -115,13 +125,30 @@ class Benchmark(Struct, kw_only=True, frozen=True, dict=True, metaclass=KeepsPos
     # What follows is not public. It is how the built-in benchmarks stand in for their originals.
 
     _later_options: ClassVar[Iterable[str]] = (
-        *("columns", "keep_inputs", "shuffle"),
-        *("precision", "against", "max_drop", "min_score"),
+        "columns",
+        "keep_inputs",
+        "shuffle",
+        *STOPPING_OPTIONS,
     )
     """The options that this class gained after its first release, whose names may be in use."""
 
+    _without_flags: ClassVar[Collection[str]] = ()
+    """Shared options and limits that can do nothing here, and that the command does not offer."""
+
+    _hidden_flags: ClassVar[Collection[str]] = ()
+    """Those that do nothing here, but were released: accepted, and left out of `--help`."""
+
+    _help_sections: ClassVar[Mapping[str, Collection[str]]] = {}
+    """Options that `--help` lists under these headings, and not where it otherwise would."""
+
     _engine_flags: ClassVar[Mapping[str, str]] = {}
     """The original tool's spellings of the engine's own limits."""
+
+    _leaves_items_unchanged: ClassVar[bool] = False
+    """`evaluate` changes no item's data, so `write_files` may be given the same objects."""
+
+    _reads_more_than_released: ClassVar[bool] = False
+    """`items` reads more of a row than in release 0.1, unless `Data._as_released` is set."""
 
     @classmethod
     def _options_in(cls, config: Path) -> dict[str, Any] | None:
@@ -146,7 +173,7 @@ class Benchmark(Struct, kw_only=True, frozen=True, dict=True, metaclass=KeepsPos
         return result.score
 
     def _why_not_a_mean(self) -> str | None:
-        """Refuses stopping rules at once, where the engine would find out only from results."""
+        """The reason that stopping rules cannot apply to this benchmark, if it knows of one."""
         return None
 
     def _reward_row(self, row: dict[str, Any]) -> Mapping[str, Any] | None:

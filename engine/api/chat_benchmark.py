@@ -19,7 +19,7 @@ class ChatBenchmark(Benchmark, kw_only=True, frozen=True):
 
     model: Annotated[
         str | ChatModel | Sequence[str | ChatModel],
-        Option("PROVIDER/MODEL. Several judges make one ensemble.", written=str | list[str]),
+        Option("PROVIDER/NAME. For a judge, several vote together.", written=str | list[str]),
     ] = ()
     base_url: Annotated[
         str | Sequence[str] | None,
@@ -31,7 +31,7 @@ class ChatBenchmark(Benchmark, kw_only=True, frozen=True):
     ] = None
     max_tokens: Annotated[
         Count | None,
-        Option("The cap on a reply, reasoning included (default: 8192). A resume may raise it."),
+        Option("A reply's token limit, reasoning included (default: 8192). A resume may raise it."),
     ] = None
     temperature: Annotated[NotNegative | None, Option("Sampling temperature.")] = None
     top_p: Annotated[Positive | None, Option("Nucleus sampling's share.")] = None
@@ -59,7 +59,7 @@ class ChatBenchmark(Benchmark, kw_only=True, frozen=True):
     max_retries: Annotated[Natural, Option("Retries of one failing call.", "operation")] = 10
     wait_for_server: Annotated[
         NotNegative | None,
-        Option("Seconds that a server which has answered may be away (default: 300).", "operation"),
+        Option("Seconds to wait for a server that has gone down (default: 300).", "operation"),
     ] = None
     accept_refused: Annotated[
         bool, Option("Finish although the server will never take some rows.", "operation")
@@ -123,7 +123,7 @@ class ChatBenchmark(Benchmark, kw_only=True, frozen=True):
 
     @cached_property
     def _reasoning_end(self) -> str | None:
-        """A shell passes a typed backslash and `n` as two characters."""
+        """The marker, with a typed backslash and `n` read as a newline."""
         marker: str | None = inherited(self, ChatBenchmark, "reasoning_end")
         if marker is not None and not marker.strip():
             raise InputError("`reasoning_end` is the text that ends reasoning, and cannot be blank")

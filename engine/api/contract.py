@@ -5,10 +5,12 @@ import numbers
 from typing import Any, get_args
 
 import msgspec
+from xxhash import xxh3_128_hexdigest
 
 from engine.api.benchmark import Benchmark
 from engine.api.records import Item, Outcome, Scores, Status
 from engine.datasets.rows import as_plain
+from engine.digests import canonical
 from engine.errors import InputError
 
 _KINDS_OF_NAME = (str, str | None, str | None)
@@ -37,18 +39,29 @@ def check_item(item: object) -> None:
         raise InputError(f"an Item's `id`, `subset` and `group` are strings, unlike {names!r}")
 
 
+def fingerprint_of(item: Item[Any]) -> tuple[str, int]:
+    """The item's `input` in a run's files, and the size of the JSON that it was made from."""
+    task = item.data if item.task is None else item.task
+    encoded = canonical((item.id, task, item.subset, item.group), item.origin)
+    fingerprint, size = xxh3_128_hexdigest(encoded), len(encoded)
+    if task is not item.data:
+        encoded = canonical((fingerprint, item.data), item.origin)
+        fingerprint, size = fingerprint[:16] + xxh3_128_hexdigest(encoded)[16:], size + len(encoded)
+    return fingerprint, size
+
+
 def check_outcome(outcome: object) -> Outcome:
     if not isinstance(outcome, Outcome):
         raise InputError(f"`evaluate` must return an Outcome, not {type(outcome).__name__}")
     if outcome.status not in _STATUSES:
         raise InputError(f"an Outcome's status is one of {', '.join(sorted(_STATUSES))}")
-    if not isinstance(outcome.error, str | None):
+    if not (outcome.error is None or isinstance(outcome.error, str)):
         raise InputError(f"an Outcome's `error` is a message, not {outcome.error!r}")
     return outcome
 
 
 def as_credit(score: Any) -> float | None:
-    """Booleans and numpy's numbers become plain ones."""
+    """Check a score, and turn a boolean or a numpy number into a float."""
     if score is None or (type(score) is float and 0 <= score <= 1):
         return score
     plain = as_plain(score) if hasattr(score, "tolist") else score

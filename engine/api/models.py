@@ -13,11 +13,6 @@ from engine.scheduling.gpus import GpuShare
 Finish = Literal["stop", "length", "refusal"]
 
 
-def without_thinking(text: str) -> str:
-    """The answer in a text that may begin with reasoning. If that never ends, there is none."""
-    return split(text).answer
-
-
 class Message(Struct, frozen=True, gc=False, omit_defaults=True):
     """One turn of a conversation. A new field needs a default, as `ChatRequest` explains."""
 

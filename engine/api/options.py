@@ -59,6 +59,10 @@ class Field:
     def required(self) -> bool:
         return self.default is msgspec.NODEFAULT
 
+    @property
+    def is_fraction(self) -> bool:
+        return self.type in (Fraction, Fraction | None)
+
     def convert(self, value: object, *, quote: bool = True) -> Any:
         """Check a value as written, and turn text into the numbers and booleans it spells."""
         if isinstance(value, str) and _BARE_FRACTION.fullmatch(value):
@@ -68,10 +72,18 @@ class Field:
             converted = msgspec.convert(value, self.type, strict=False, dec_hook=_to_path)
         except msgspec.ValidationError as error:
             shown = f"cannot be {value!r}" if quote else "is wrong"
-            raise InputError(f"`{self.name}` {shown}: {error}") from None
+            reason = _as_fraction(value) if self.is_fraction and quote else error
+            raise InputError(f"`{self.name}` {shown}: {reason}") from None
         if isinstance(converted, float) and not math.isfinite(converted):
             raise InputError(f"`{self.name}` cannot be {value!r}: it must be finite")
         return converted
+
+
+def _as_fraction(value: object) -> str:
+    """Tables show scores times 100, so that is how people write them."""
+    points = re.fullmatch(r"(\d\d?(?:\.\d+)?|100) ?%?", str(value))
+    example = float(points[1]) if points else 80
+    return f"it is a fraction from 0 to 1, so for {example:g} points write {example / 100:g}"
 
 
 def _to_path(kind: type, value: Any) -> Path:

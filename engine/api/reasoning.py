@@ -1,7 +1,8 @@
 """Separates a model's answer from the reasoning that comes in the same text."""
 
 import re
-from typing import NamedTuple
+
+from msgspec import Struct
 
 # These mean reasoning wherever they stand. A chat template may have written the opening one.
 MARKERS = {
@@ -60,7 +61,7 @@ _MUSING = re.compile(
 )
 
 
-class Split(NamedTuple):
+class Split(Struct, frozen=True, gc=False):
     answer: str
     opened: bool = False
     """The text has a marker that begins reasoning."""
@@ -82,8 +83,9 @@ def split(text: str, end: str | None = None, prompt: str = "", *, is_rest: bool 
     if is_plain and not text.lstrip().startswith(_FIRST_WORDS):
         return Split(text)
     found = _after_markers(text, prompt) or _after_leading_marker(text.lstrip(), prompt)
-    answer, opened, closed = found or Split(text)
-    return Split(_unwrapped(answer, prompt, is_alone=not (closed or is_rest)), opened, closed)
+    found = found or Split(text)
+    answer = _unwrapped(found.answer, prompt, is_alone=not (found.closed or is_rest))
+    return Split(answer, found.opened, found.closed)
 
 
 def _after_markers(text: str, prompt: str) -> Split | None:

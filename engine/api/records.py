@@ -217,7 +217,7 @@ class Progress:
         return f"Progress({', '.join(counters)})"
 
     @property
-    def rate(self) -> float:
+    def _rate(self) -> float:
         """Items a second, not counting those that the folder already had."""
         if self._started is None:
             return 0.0

@@ -70,6 +70,10 @@ class Sandbox(Protocol):
     def container(self, spec: ContainerSpec) -> AbstractAsyncContextManager[Container]:
         """Wait for the image, the GPUs and a slot. The container is removed with the block."""
 
+
+class ImageSandbox(Sandbox, Protocol):
+    """What the Docker sandbox offers besides. It is not public."""
+
     def image(self, spec: ContainerSpec) -> AbstractAsyncContextManager[str]:
         """Wait for the spec's image, and keep it during the block. The value names its content."""
 

@@ -47,6 +47,14 @@ def margin_of(sample: Sample) -> float:
     return Z95 * math.sqrt(variance * clusters / max(clusters - 1, 1))
 
 
+def clipped(sample: Sample) -> Estimate:
+    """As `Sample.estimate`, for scores that may be below 0. Only their mean is clipped."""
+    if sample.mean > 0 or not any(sample.values):
+        return sample.estimate()
+    high = max(sample.mean + margin_of(sample), wilson(0.0, len(sample)).high)
+    return Estimate(0.0, 0.0, min(high, 1.0))
+
+
 def pooled(samples: Sequence[Sample]) -> Estimate:
     """The plain mean of all the samples' scores."""
     return weighted([(sample, len(sample)) for sample in samples])

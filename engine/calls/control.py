@@ -30,6 +30,8 @@ class RunControl:
         """The first reason that the run was given to stop."""
         self.refused_before = 0
         """How many of the items being tried again were refused for their own sake last time."""
+        self.sampled: set[str] = set()
+        """The models whose batches are held back until a small first one has been read."""
         self._deadline = math.inf
         self._changed = Notifier()
 

@@ -107,7 +107,7 @@ class ErrorReply:
         self._messages = request.messages if request else ()
         body = _object_in(reply.body)
         error = _error_in(body)
-        self._has_usage = reply.status < 300 and bool(body.get("usage"))
+        self.has_usage = reply.status < 300 and bool(body.get("usage"))
         self._codes = _codes_in(error)
         labels = " ".join([*self._codes, str(error.get("param") or "")])
         message = error.get("message") or reply.body[:_LONGEST_READ].decode(errors="replace")
@@ -147,7 +147,7 @@ class ErrorReply:
             said,
             wait=wait if wait and wait <= _LONGEST_WAIT else None,
             # A model goes on writing, and is paid for, after a gateway has stopped waiting.
-            reached_the_model=self._has_usage or self.status in _GATEWAY_GAVE_UP,
+            reached_the_model=self.has_usage or self.status in _GATEWAY_GAVE_UP,
         )
 
     @property
@@ -185,8 +185,10 @@ class ErrorReply:
             return "rejected", "the request is too large ever to pass"
         is_daily = status in (403, 429) and _DAILY_QUOTA.search(text)
         is_out_of_money = _OUT_OF_MONEY.search(text) and _PER_MINUTE_QUOTA not in text
-        if is_daily or is_out_of_money or (status == 402 and wait is None):
+        if is_daily or is_out_of_money:
             return "fatal", "the quota or credit is used up"
+        if status == 402 and wait is None:
+            return "unpaid", "payment is required"
         if status in (401, 407) or (status in (400, 403) and _BAD_KEY.search(text)):
             return "unauthorized", "the key was refused"
         if status < 400:

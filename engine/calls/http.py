@@ -18,6 +18,7 @@ from engine.calls.faults import SYSTEM_ROLE, ErrorReply, seconds_until
 from engine.calls.streams import EventReader, StreamPolicy
 from engine.calls.wire import Api, Fault, Reply, Transport
 from engine.scheduling.limiter import ModelQuota
+from engine.scheduling.rates import AnnouncedQuota
 from engine.text import redact
 
 _ASKS_FOR_A_FIELD = re.compile(r"enable_thinking|(parameter|field).{1,60}must be set", re.I)
@@ -59,7 +60,8 @@ class AdaptiveCodec:
         error_reply = ErrorReply(reply, request)
         if error_reply.is_filtered:
             # A reply that was blocked part of the way is billed, at a cost that we are not told.
-            return Completion("", "refusal", usage=Usage() if has_begun else FREE)
+            is_billed = has_begun or error_reply.has_usage
+            return Completion("", "refusal", usage=Usage() if is_billed else FREE)
         raise self._fault(error_reply, request, sent)
 
     def redact(self, text: str) -> str:
@@ -149,20 +151,22 @@ class HttpChat:
         self._transport = transport
         self._timeout = timeout
         self._streams = StreamPolicy(api.stream_format, api.stream)
-        self._quotas = [
-            (getattr(quota, unit), *names) for unit, names in api.codec.quota_headers.items()
-        ]
+        self._quota = quota
+        self._request_headers = api.codec.quota_headers.get("requests")
+        self._token_headers = api.codec.quota_headers.get("tokens")
 
     async def complete(self, request: ChatRequest) -> Completion:
         request, body = self._codec.write(request)
-        taken = [allowance.taken for allowance, _, _ in self._quotas]
+        requests, tokens = self._quota.requests, self._quota.tokens
+        requests_then, tokens_then = requests.taken, tokens.taken
         streams, sent_at = self._streams, monotonic()
         reply, stream = await self._post(body, fields := streams.fields(request.max_tokens))
         if reply.status >= 300 and (other := streams.alternative(fields, reply)) is not None:
             reply, stream = await self._post(body, other)
             if reply.status < 300:
                 streams.accepted(other)
-        self._note_quota(reply, taken, sent_at)
+        _note_quota(reply, self._request_headers, requests, requests_then, sent_at)
+        _note_quota(reply, self._token_headers, tokens, tokens_then, sent_at)
         was_stream, has_begun = stream is not None, stream is not None and stream.has_text
         try:
             completion = self._codec.read(reply, request, body, has_begun=has_begun)
@@ -176,7 +180,8 @@ class HttpChat:
         """The whole reply, and its reader if it came as a stream."""
         api, reader, sent_at = self._api, None, monotonic()
         if stream_fields and api.stream_format:
-            body, reader = b"%b%b}" % (body[:-1], stream_fields), EventReader(api.stream_format)
+            body = b"%b%b}" % (body[:-1], stream_fields)
+            reader = EventReader(api.stream_format, self._timeout)
         try:
             reply = await self._transport.post(api.url, api.headers, body, self._timeout, reader)
         except Fault as fault:
@@ -208,11 +213,15 @@ class HttpChat:
         self._streams.was_cut(seconds, reply.status)
         return fault
 
-    def _note_quota(self, reply: Reply, taken: list[float], sent_at: float) -> None:
-        for (allowance, remaining, reset), taken_then in zip(self._quotas, taken, strict=True):
-            left = reply.header(remaining)
-            # Azure has been seen to send -1.
-            if left and left.isdecimal() and (wait := seconds_until(when := reply.header(reset))):
-                # A duration was measured when the request arrived, however long the answer took.
-                start = monotonic() if ":" in (when or "") else sent_at
-                allowance.announce(int(left), start + min(wait, _LONGEST_RESET), taken_then)
+
+def _note_quota(
+    reply: Reply, names: tuple[str, str] | None, quota: AnnouncedQuota, taken: float, sent_at: float
+) -> None:
+    """`taken` is how much of the quota had been used when the request was sent."""
+    # Azure has been seen to send -1.
+    if not (names and (left := reply.header(names[0])) and left.isdecimal()):
+        return
+    if wait := seconds_until(when := reply.header(names[1])):
+        # A duration was measured when the request arrived, however long the answer took.
+        start = monotonic() if ":" in (when or "") else sent_at
+        quota.announce(int(left), start + min(wait, _LONGEST_RESET), taken)

@@ -254,6 +254,9 @@ def _named(
         stream = inherited(benchmark, ChatBenchmark, "stream")
         member.api, *member.replicas = (replace(api, stream=stream) for api in (opened, *replicas))
         member.endpoint = " ".join(sorted({without_credentials(api.url) for api in member.apis}))
+    elif not isinstance(opened, AbstractAsyncContextManager):
+        # A simulated model has nothing to load, and is limited and billed as an API's model is.
+        member.own, member.endpoint, member.price = opened, "own", Price.parse(opened.price)
     else:
         member.local, member.endpoint = opened, f"local:{digest(dict(needs.settings))[:8]}"
     return member
@@ -284,8 +287,14 @@ def _route(model: str, benchmark: ChatBenchmark, providers: Providers) -> Route:
     otherwise = "openai" if benchmark.base_url else "vllm"
     target = Route("vllm", model) if benchmark.force_local else route(model, known, otherwise)
     if str(target) != model:
-        log.info("%s goes to %s", model, target.provider)
+        log.info("%s goes to %s", model, _destination(target, benchmark))
     return target
+
+
+def _destination(target: Route, benchmark: ChatBenchmark) -> str:
+    if target.provider == "openai" and benchmark.base_url:  # the protocol, and not the company
+        return "the server at --base-url"
+    return target.provider
 
 
 def plugin_for(name: str, provider: Provider | None) -> str:

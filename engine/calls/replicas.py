@@ -76,7 +76,7 @@ class Replicas:
         self._control.check()
         if not self._are_given_up or any(map(_may_yet_answer, self._all)):
             return
-        stopped = self._cause(max(self._all, key=lambda each: each.health.patience))
+        stopped = self._cause(max(self._all, key=lambda each: each.health.max_wait))
         for replica in self._all:  # a scorer goes on, with its next rows
             replica.health.reset()
             replica.noticed_at = None
@@ -101,7 +101,7 @@ class Replicas:
 
     def _report_wait(self, replica: Replica, now: float) -> None:
         health, waits = replica.health, self._control.progress._waits
-        until = max(each.health.since + each.health.patience for each in self._all)
+        until = max(each.health.since + each.health.max_wait for each in self._all)
         is_due = self._name not in waits or now - (replica.noticed_at or 0.0) >= _NOTICE_EVERY
         waits[self._name] = until
         if is_due:
@@ -142,12 +142,14 @@ class Replicas:
             return RunStopped(str(fault))
         if fault.kind == "forbidden":
             return RunStopped(f"{name}: the key was refused, as no request is let in: {fault}")
+        if fault.kind == "unpaid":
+            return RunStopped(f"{name}: the credit is used up, as no request is let in: {fault}")
         if fault.kind == "rejected":
             advice = "" if health.is_known or fault.is_too_large else _IF_NO_CAUSE_IS_NAMED
             return RunStopped(f"{name} is failing every request: {fault}{advice}")
         if is_about_access(fault) or fault.kind == "unknown":
             return RunStopped(f"{name}: {fault}")
-        waited = f"; it was given {health.patience:.0f} s (--wait-for-server)"
+        waited = f"; it was given {health.max_wait:.0f} s (--wait-for-server)"
         return ServerAway(f"{name} is failing every request: {fault}{waited * health.is_known}")
 
 

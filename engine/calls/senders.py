@@ -23,7 +23,10 @@ Record = Callable[[Completion], None]
 
 _TO_ANOTHER_REPLICA = 0.5
 _NOTHING_MORE_COMES = 0.5
-_BLOCKED = "other requests are let in, so a firewall or a policy blocks the text of this one"
+_IF_OTHERS_PASS = {
+    "forbidden": "other requests are let in, so a firewall or a policy blocks the text of this one",
+    "unpaid": "other requests are let in, so add credit, shorten the row or lower --max-tokens",
+}
 
 
 class Sender(Protocol):
@@ -93,7 +96,7 @@ class RetryingSender:
     ) -> Completion:
         limiter, control, health = replica.limiter, self._control, replica.health
         tokens = expected_tokens(request)
-        sent_at = await limiter.enter(tokens)
+        sent_at = limiter.enter_at_once(tokens) or await limiter.enter(tokens)
         number, estimate = limiter.quota.adaptive.sent, limiter.estimate(tokens)
         control.progress.in_flight += 1
         health.in_flight += 1
@@ -133,10 +136,10 @@ class RetryingSender:
         health, control, now = replica.health, self._control, monotonic()
         control.check()  # a scorer goes on after a stop, and this failure is from before it
         health.is_known |= replica.limiter.quota.has_answered
-        health.failed(fault, retries, now, excused=control.refused_before)
+        health.failed(fault, retries, now, known_refusals=control.refused_before)
         self._replicas.report(replica, now)
         self._replicas.stop_if_given_up()
-        if fault.kind == "forbidden":
+        if fault.kind in _IF_OTHERS_PASS:
             await self._wait_for_evidence(fault, replica, now)
         if fault.kind == "rejected":
             raise RequestRefused(f"{self._name}: {fault}")
@@ -149,7 +152,7 @@ class RetryingSender:
         )
 
     async def _wait_for_evidence(self, fault: Fault, replica: Replica, failed_at: float) -> None:
-        """A 403 is about the key or about the row. Raise if it is the row, as later calls show."""
+        """The fault is the account's or the row's. Raise if later calls show it to be the row's."""
         health, progress = replica.health, self._control.progress
         while health.answered_as_of < failed_at:
             self._replicas.stop_if_given_up()
@@ -161,15 +164,19 @@ class RetryingSender:
                     break
                 health.give_up(fault, monotonic())
             await self._control.tasks.back_off(0.05)
-        raise RequestRefused(f"{self._name}: {fault}; {_BLOCKED}")
+        raise RequestRefused(f"{self._name}: {fault}; {_IF_OTHERS_PASS[fault.kind]}")
 
 
 def expected_tokens(request: ChatRequest) -> int:
     """What a provider charges to its token limit on arrival."""
+    return characters_in(request) // 4 + (request.max_tokens or 256)
+
+
+def characters_in(request: ChatRequest) -> int:
     characters = 0
-    for message in request.messages:
+    for message in request.messages:  # several times as fast as `sum` over a few
         characters += len(message.content)
-    return characters // 4 + (request.max_tokens or 256)
+    return characters
 
 
 class OwnModel:

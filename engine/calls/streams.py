@@ -4,13 +4,16 @@ A stream keeps a connection from going silent, so that no proxy cuts a long repl
 put together into the body that the server would otherwise have sent, and the codec reads that.
 """
 
+import math
 import re
 from collections.abc import Iterable
+from time import monotonic
 
 from engine.api.models import Completion
 from engine.calls.wire import MAX_REPLY, Assembler, Fault, Reply, StreamFormat
 
 _PARSE_EVERY = 2**14  # bytes; parsing many events at once is several times cheaper
+_CHECKS_PER_TIMEOUT = 4
 _SHORT_CAP = 1024
 _QUICK_SECONDS = 1.0
 _SLOW_SECONDS = 10.0
@@ -26,11 +29,17 @@ _KEEP_ALIVE = re.compile(rb'"type": ?"(?:ping|keepalive)"')
 
 
 class EventReader:
-    """The sink of one reply. A body that is not a stream of events passes through unchanged."""
+    """The sink of one reply. A body that is not a stream of events passes through unchanged.
 
-    __slots__ = ("_assembler", "_chunks", "_format", "_size")
+    Events renew the `timeout` only while they bring words, which is checked a few times in each.
+    """
 
-    def __init__(self, stream_format: StreamFormat) -> None:
+    __slots__ = ("_assembler", "_check_at", "_chunks", "_format", "_interval", "_size", "_words")
+
+    def __init__(self, stream_format: StreamFormat, timeout: float = math.inf) -> None:
+        self._interval = timeout / _CHECKS_PER_TIMEOUT
+        self._check_at = monotonic() + self._interval
+        self._words = 0
         self._format = stream_format
         self._assembler: Assembler | None = None
         self._chunks: list[bytes] = []
@@ -54,6 +63,8 @@ class EventReader:
         self._size += len(chunk)
         if self._size > _PARSE_EVERY:
             self._parse_whole_events(chunk)
+        if monotonic() > self._check_at:
+            return self._has_new_words(chunk)
         # Comments and pings keep a connection open, but may go on after the model has hung.
         return b"data:" in chunk and not (len(chunk) < 80 and _KEEP_ALIVE.search(chunk))
 
@@ -71,6 +82,17 @@ class EventReader:
         """The body of a reply with an error status, which some servers write as one event."""
         text = b"".join(self._chunks)
         return text if _IS_JSON.match(text) else next(reversed(_DATA.findall(text)), text)
+
+    def _has_new_words(self, last: bytes) -> bool:
+        """Until there are some, this is asked of every chunk."""
+        if self.has_ended:
+            return True
+        if self._size:
+            self._parse_whole_events(last)
+        if not self._assembler or self._assembler.size <= self._words:
+            return False
+        self._words, self._check_at = self._assembler.size, monotonic() + self._interval
+        return True
 
     def _parse_whole_events(self, last: bytes) -> None:
         if self._size > MAX_REPLY or (self._assembler and self._assembler.size > MAX_REPLY):

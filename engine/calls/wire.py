@@ -26,6 +26,7 @@ FaultKind = Literal[
     "adapted",  # a parameter was refused, and the request can do without it
     "rejected",  # this request will never be accepted
     "forbidden",  # a 403, which may be about the key or about this request
+    "unpaid",  # a 402: the credit is used up, or too small for this request
     "unauthorized",  # the key was refused
     "unknown",  # there is no such model or path
     "unusable",  # answered, with something that cannot be taken
@@ -85,7 +86,7 @@ class Assembler(Protocol):
     """Puts one reply's streamed events together."""
 
     size: int
-    """About how many bytes it is holding."""
+    """About how many bytes it is holding. It grows with the model's words, and only with them."""
 
     def add(self, payloads: Iterable[bytes]) -> None: ...
 

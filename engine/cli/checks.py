@@ -75,7 +75,7 @@ def _check_runs(sweep: Sweep) -> Iterator[Finding]:
 
 async def _check_provider(name: str, provider: Provider | None) -> Finding | None:
     spec = ModelSpec(name="any", settings={}, gpus=GpuShare(GpuPool(())), provider=provider)
-    if name in ("hf", "vllm") and not provider:  # the extras cover these
+    if name in ("hf", "vllm", "simulated") and not provider:  # these have no key or address
         return None
     try:
         plugin = plugins.load("chat_models", plugin_for(name, provider))

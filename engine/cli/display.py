@@ -55,7 +55,7 @@ async def _repeat(draw: Callable[[], None], interval: float) -> None:
 
 def status_line(progress: Progress) -> str:
     done = f"{progress.done:,}" + (f"/{progress.planned:,}" if progress.planned else "")
-    rate = progress.rate
+    rate = progress._rate
     left = (progress.planned - progress.done) / rate if progress.planned and rate else None
     parts = [
         f"{done} done",

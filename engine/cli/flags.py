@@ -1,22 +1,47 @@
 """Flags from typed fields."""
 
 import argparse
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, Protocol, Union, get_args, get_origin
 
 from engine.api.options import Field
 
 _PREFIX = "option:"
+_VALUE_NAMES = {
+    **dict.fromkeys(("timeout", "wait_for_server"), "SECONDS"),
+    **dict.fromkeys(("against", "reuse"), "RUN"),
+    **dict.fromkeys(("dataset", "responses", "labels"), "DATA"),
+    **dict.fromkeys(("label", "checklist"), "COLUMN"),
+    "generate": "MODEL",
+    "choices": "NAME",
+    "scale": "N",
+    "columns": "OURS=THEIRS",
+    "extra_body": "JSON",
+    "max_cost": "DOLLARS",
+    "price": "IN,OUT",
+    "reasoning_end": "TEXT",
+}
 _TRUTH = {"yes": "true", "no": "false"}
 
 
+class Group(Protocol):
+    """A parser or one of its groups, for which argparse has no public type."""
+
+    def add_argument(self, *flags: str, **settings: Any) -> argparse.Action: ...
+
+
 def add_flags(
-    group: argparse._ActionsContainer,
+    group: Group,
     fields: Iterable[Field],
     extra: Mapping[str, str] | None = None,
+    unlisted: Collection[str] = (),
 ) -> None:
-    """`extra` maps more spellings to fields. One that is another field's own flag takes it over."""
+    """`extra` maps more spellings to fields. One that is another field's own flag takes it over.
+
+    The fields that `unlisted` names are accepted, and left out of the help.
+    """
     extra = extra or {}
     for field in fields:
         own = "--" + field.name.replace("_", "-")
@@ -24,7 +49,8 @@ def add_flags(
         shown = others if own in extra else [own, *others]
         settings = {"dest": _PREFIX + field.name, "default": argparse.SUPPRESS, **_shape(field)}
         if shown:
-            group.add_argument(*shown, help=_help(field), **settings)
+            text = argparse.SUPPRESS if field.name in unlisted else _help(field)
+            group.add_argument(*shown, help=text, **settings)
         if hidden := {twin for flag in shown for twin in _twins(flag)} - set(shown):
             group.add_argument(*sorted(hidden), help=argparse.SUPPRESS, **settings)
 
@@ -49,12 +75,22 @@ def _shape(field: Field) -> dict[str, Any]:
     if bool in kinds:
         return {"nargs": "?", "const": True, "metavar": "BOOL", "type": _truth}
     choices = [str(c) for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
-    metavar = "|".join(choices) or ("N" if int in kinds else field.name.rpartition("_")[2].upper())
+    metavar = "|".join(choices) or _value_name(field, kinds)
     if field.name == "base_url" and list[str] in kinds:
         return {"nargs": "+", "action": _OneOrSeveral, "metavar": metavar}
     if any(get_origin(kind) is list for kind in kinds):
         return {"nargs": "+", "action": "extend", "metavar": metavar}
     return {"metavar": metavar}
+
+
+def _value_name(field: Field, kinds: list[Any]) -> str:
+    if named := _VALUE_NAMES.get(field.name.removeprefix("generate_")):
+        return named
+    if field.is_fraction:
+        return "FRACTION"
+    if Path in kinds:
+        return "PATH"
+    return "N" if int in kinds or float in kinds else field.name.rpartition("_")[2].upper()
 
 
 class _OneOrSeveral(argparse.Action):
@@ -80,5 +116,8 @@ def _alternatives(hint: Any) -> Iterator[Any]:
 
 def _help(field: Field) -> str:
     is_worth_saying = isinstance(field.default, int | float | str) and field.default is not False
-    default = f" (default: {field.default})" if is_worth_saying else ""
-    return (field.option.help + default).replace("%", "%%")
+    text = field.option.help
+    if is_worth_saying:
+        default = "true" if field.default is True else field.default
+        text = f"{text.removesuffix('.')} (default: {default})."
+    return text.replace("%", "%%")

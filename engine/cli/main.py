@@ -4,10 +4,12 @@
 import argparse
 import errno
 import os
+import re
 import signal
 import sys
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from engine import plugins
@@ -17,7 +19,9 @@ from engine.errors import EngineError, InputError
 _SECONDS_FOR_A_THREAD = 2.0
 _DESCRIPTION = "Evaluate language models: API judges, local models and container tests."
 _EPILOG = """\
-Example: engine run rewardbench-gen --model openai/gpt-6-sol --dataset pairs.jsonl
+Examples:
+  engine init --guides tour && engine run tour/engine.toml
+  engine run rewardbench-gen --model openai/gpt-6-sol --dataset pairs.jsonl
 
 Exit status: 0 complete; 1 a gate did not pass; 2 bad arguments or input;
 3 incomplete, so repeat the command; 130 or 143 interrupted."""
@@ -25,7 +29,7 @@ Exit status: 0 complete; 1 a gate did not pass; 2 bad arguments or input;
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **settings: Any) -> None:
-        layout = argparse.RawDescriptionHelpFormatter
+        layout = partial(argparse.RawDescriptionHelpFormatter, max_help_position=30)
         super().__init__(formatter_class=layout, allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
@@ -102,7 +106,8 @@ def _unknown_word(word: str, parser: argparse.ArgumentParser) -> InputError:
     from difflib import get_close_matches
 
     flag = word.partition("=")[0]
-    close = get_close_matches(flag, list(parser._option_string_actions), n=1, cutoff=0.7)
+    listed = set(re.findall(r"--[\w-]+", parser.format_help())) - {flag}
+    close = get_close_matches(flag, listed, n=1, cutoff=0.7)
     otherwise = parser.get_default("advice") or f"see `{parser.prog} --help`"
     advice = f"did you mean {close[0]}?" if close else otherwise
     return InputError(f"unexpected argument {flag}; {advice}")

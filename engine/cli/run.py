@@ -17,6 +17,7 @@ from engine.api import options
 from engine.api.benchmark import Benchmark
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.cli import flags
+from engine.cli.sections import OWN, RESULTS, in_sections
 from engine.cli.sweep import (
     Settings,
     Sweep,
@@ -31,6 +32,9 @@ from engine.errors import InputError, unknown
 
 _CONFIG = Path("engine.toml")
 _FIRST = "the benchmark comes first: engine run BENCHMARK [options]"
+_RESUMING = """\
+Repeat a command to resume its run. Limits, rates and budgets may change then.
+An option that would change the results needs another --out."""
 _FOR_EVERY_RUN = (
     *("limit", "seed", "rpm", "tpm", "price", "batch"),
     *("shuffle", "precision", "against", "max_drop", "min_score"),
@@ -47,25 +51,13 @@ def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
         help=f"{', '.join(names)}; FILE.py:NAME; or a file of runs",
     )
     target.completer = lambda **_: names  # type: ignore[attr-defined]
-    parser.add_argument(
-        "-o",
-        "--out",
-        type=Path,
-        metavar="DIR",
-        help="The run's folder; for a file of runs, the one that holds theirs.",
-    )
-    parser.add_argument(
-        "--config",
-        type=Path,
-        metavar="FILE",
-        help="Instead of ./engine.toml; for ifeval, also its own JSON.",
-    )
-    parser.add_argument("--json", action="store_true", help="Print JSON instead of a table.")
-    parser.add_argument("--dry-run", action="store_true", help="Count and price; send nothing.")
     if words and (words[0] in names or plugins.is_file_reference(words[0])):
         target.help = argparse.SUPPRESS
         _add_benchmark(parser, words[0], plugins.load("benchmarks", words[0]))
     else:
+        parser.usage = "%(prog)s [BENCHMARK|FILE] [options]"
+        parser.epilog = "For a benchmark's own options: engine run BENCHMARK --help"
+        _add_results(parser, "The folder that holds the runs' folders.")
         flags.add_flags(parser.add_argument_group("limits"), options.fields(SweepSettings).values())
         common = [options.fields(ChatBenchmark)[name] for name in _FOR_EVERY_RUN]
         flags.add_flags(parser.add_argument_group("for every run that has the option"), common)
@@ -93,12 +85,22 @@ def _add_benchmark(parser: argparse.ArgumentParser, name: str, kind: type[Benchm
     parser.usage = "%(prog)s [options]"
     parser.description = inspect.getdoc(kind)
     parser.set_defaults(benchmark=kind)
-    declared = options.fields(kind).values()
-    shaping = [field for field in declared if field.option.role != "operation"]
-    flags.add_flags(parser.add_argument_group("what to evaluate"), shaping)
-    operating = parser.add_argument_group("how to run it (these may change on a resume)")
-    flags.add_flags(operating, [field for field in declared if field not in shaping])
-    flags.add_flags(operating, options.fields(Settings).values(), kind._engine_flags)
+    parser.epilog = _RESUMING
+    fields = [field for each in (kind, Settings) for field in options.fields(each).values()]
+    offered = [field for field in fields if field.name not in kind._without_flags]
+    for heading, listed in in_sections(kind, offered).items():
+        group = parser if heading == OWN else parser.add_argument_group(heading)
+        if heading == RESULTS:
+            _add_results(group, "The run's folder (default: a new one for these options).")
+        flags.add_flags(group, listed, kind._engine_flags, kind._hidden_flags)
+
+
+def _add_results(group: flags.Group, about_out: str) -> None:
+    add = group.add_argument
+    add("-o", "--out", type=Path, metavar="DIR", help=about_out)
+    add("--json", action="store_true", help="Print JSON instead of a table.")
+    add("--dry-run", action="store_true", help="Count the calls and price them; send nothing.")
+    add("--config", type=Path, metavar="FILE", help="Read this file instead of ./engine.toml.")
 
 
 def _one_run(arguments: argparse.Namespace) -> Sweep:

@@ -43,6 +43,7 @@ from engine.rewards.protocol import TOKEN_VARIABLE
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _OF_A_REWARD = ("benchmark", "out")
+_LIMITS_WITH_A_FLAG = ("n_concurrent", "gpu_ids", "max_cost")
 
 Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
 
@@ -58,7 +59,8 @@ class Listening(Struct, kw_only=True, frozen=True):
 def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="Instead of ./engine.toml.")
     flags.add_flags(parser, options.fields(Listening).values())
-    flags.add_flags(parser.add_argument_group("limits"), options.fields(SweepSettings).values())
+    limits = [options.fields(SweepSettings)[name] for name in _LIMITS_WITH_A_FLAG]
+    flags.add_flags(parser.add_argument_group("limits"), limits)
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -19,12 +19,12 @@ from engine.cli import tables
 from engine.cli.display import show_notices, show_progress
 from engine.cli.sweep import Planned, Sweep
 from engine.cli.terminal import print_json, say
-from engine.core import resources_of
+from engine.core import job_for, resources_of
 from engine.errors import EngineError, InputError, ItemError, RunStopped, describe
 from engine.running.answers import SharedAnswers
 from engine.running.dry_run import Forecast, forecast
 from engine.running.replies import RepliesUnusable
-from engine.running.run import Group, RunJob, job_for
+from engine.running.run import Group, RunJob
 from engine.tasks import gather, task_group
 
 if TYPE_CHECKING:
@@ -32,10 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("engine")
 
-_CAP_IN_A_FILE = (
-    "In a file of runs, set `max_tokens` in the [[run]], not in its matrix. "
-    "A [[run]] without `out` then gets new folders, and pays again."
-)
+_CAP_IN_A_FILE = "In a file of runs, raise `max_tokens` there instead. Each run keeps its folder."
 
 _WAIT_FOR_SERVER = 300.0  # longer than the library's, as a command is often left to itself
 
@@ -172,20 +169,26 @@ def run_sweep(sweep: Sweep, *, alone: bool, as_json: bool, dry: bool) -> int:
         print_json(ended[0].summary if alone else ended)
     else:
         session.print_tables(ended)
-    has_failed_gate = _report_gates(ended)
+        if any(" simulated/" in end.title for end in ended):
+            print("Simulated models are scripts, not language models, and their costs are made up.")
+    has_failed_gate = _report_gates(ended, is_printed=len(ended) == 1 and not as_json)
     if all(not end.stopped and end.summary and end.summary.complete for end in ended):
         return int(has_failed_gate)
     _explain(ended, found_mistake=session.found_mistake, needs_change=session.needs_change)
     return 128 + session.signal if session.signal else 2 if session.found_mistake else 3
 
 
-def _report_gates(ended: list[Ended]) -> bool:
-    """Whether any has not passed. As in `compare`, one that is undecided has not."""
+def _report_gates(ended: list[Ended], *, is_printed: bool) -> bool:
+    """Whether any has not passed. As in `compare`, one that is undecided has not.
+
+    The reason goes to stderr, unless the table that `is_printed` has given it already.
+    """
     has_failed = False
     for end in ended:
         decision = end.summary and end.summary.complete and end.summary.decision
         if decision and decision.rule == "gate" and decision.outcome != "passed":
-            say(f"engine: {end.title}: {decision.reason}")
+            if not is_printed:
+                say(f"engine: {end.title}: {decision.reason}")
             has_failed = True
     return has_failed
 
@@ -225,8 +228,8 @@ def _explain(ended: list[Ended], *, found_mistake: bool, needs_change: bool) -> 
 def _explain_refusals(refused: int, summaries: list[Summary]) -> None:
     can_finish = all(summary.refused < summary.counts.planned for summary in summaries)
     say(
-        f"The server will never take {refused:,} item(s) as they stand, so repeating the command "
-        "will not mend them. What was finished is saved."
+        f"The server will always refuse {refused:,} item(s), so repeating the command "
+        "will not help. What was finished is saved."
         + can_finish
         * " To finish with those as errors, add --accept-refused."
     )

@@ -28,7 +28,7 @@ _LONGEST_INLINE = 80
 def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="A run's folder.")
-    add("--failed", action="store_true", help="Items that were tried and earned less than 1.")
+    add("--failed", action="store_true", help="Items that were evaluated and scored less than 1.")
     add("--status", action="extend", nargs="+", choices=get_args(Status), help="Only these.")
     add(
         "--unreadable", action="append_const", dest="status", const="unreadable", help="No verdict."

@@ -1,7 +1,8 @@
 """`engine.toml`: runs, their matrices, providers and limits."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,6 +17,7 @@ from engine.api.extra_body import read_extra_body
 from engine.api.models import Provider
 from engine.api.options import Count, Option, Positive
 from engine.calls.billing import Price
+from engine.cli.raised_caps import Caps, EarlierFolders
 from engine.core import Engine
 from engine.digests import digest
 from engine.errors import InputError
@@ -23,6 +25,7 @@ from engine.files import read_toml
 
 _RUNS = Path("runs")
 _MOST_RUNS = 1000
+_LONGEST_VALUE = 40
 _OF_A_RUN = ("benchmark", "out", "matrix")
 _TABLES = ("run", "providers", "rewards")
 
@@ -69,6 +72,8 @@ class Planned(Struct, frozen=True):
     out: Path
     race: int | None = None
     """The number of the [[run]] whose cells race each other, if this is one of them."""
+    folder_for: Callable[[Caps], Path] | None = None
+    """In a sweep, the folder that it would have with other caps on replies."""
 
 
 class Sweep(Struct, frozen=True):
@@ -103,7 +108,7 @@ def plan_sweep(
         except InputError as error:
             raise InputError(f"[[run]] number {number}: {error}") from None
     _check_folders(runs)
-    return Sweep(runs, settings, read_providers(tables))
+    return Sweep(_in_earlier_folders(runs), settings, read_providers(tables))
 
 
 def read_settings(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> SweepSettings:
@@ -178,7 +183,7 @@ def _runs_of(
     if not isinstance(table["race"], bool):
         raise InputError(f"`race` is true or false, not {table['race']!r}")
     if table["race"] and len(cells) < 2:
-        raise InputError("`race` needs a [run.matrix] with two or more cells")
+        raise InputError("`race` needs a [run.matrix] with two or more runs")
     return (
         [msgspec.structs.replace(cell, race=number) for cell in cells] if table["race"] else cells
     )
@@ -198,12 +203,39 @@ def _cells(
     folder = Path(out).expanduser() if out else None
     if root and folder:
         folder = root / (folder.relative_to(_RUNS) if _RUNS in folder.parents else folder.name)
-    for cell in _combinations(table.get("matrix", {})):
+    matrix = table.get("matrix", {})
+    for cell in _combinations(matrix):
         benchmark = options.build(
             kind, {**written, **cell, **applicable}, also=(*_OF_A_RUN, "race")
         )
         planned = plan_run(name, benchmark, folder, root)
-        yield _as_cell(planned, cell, folder) if cell else planned
+        planned = _shortened(_as_cell(planned, cell, folder), cell, matrix) if cell else planned
+        folder_for = partial(_folder_for, name, benchmark, cell, folder, root)
+        yield msgspec.structs.replace(planned, folder_for=folder_for)
+
+
+def _folder_for(
+    name: str,
+    benchmark: Benchmark,
+    cell: Mapping[str, Any],
+    folder: Path | None,
+    root: Path | None,
+    caps: Caps,
+) -> Path:
+    planned = plan_run(name, msgspec.structs.replace(benchmark, **caps), folder, root)
+    cell = {key: caps.get(key.replace("-", "_"), value) for key, value in cell.items()}
+    return (_as_cell(planned, cell, folder) if cell else planned).out
+
+
+def _in_earlier_folders(runs: list[Planned]) -> list[Planned]:
+    """A run whose cap was raised goes on in its folder, and asks only for what was cut off."""
+    earlier = EarlierFolders({run.out for run in runs})
+    return [
+        msgspec.structs.replace(run, out=earlier.take(run.benchmark, run.out, run.folder_for))
+        if run.folder_for
+        else run
+        for run in runs
+    ]
 
 
 def _as_cell(run: Planned, cell: Mapping[str, Any], folder: Path | None) -> Planned:
@@ -221,6 +253,17 @@ def _as_cell(run: Planned, cell: Mapping[str, Any], folder: Path | None) -> Plan
     return Planned(title, run.benchmark, own)
 
 
+def _shortened(run: Planned, cell: Mapping[str, Any], matrix: Mapping[str, Any]) -> Planned:
+    """In a title, a text such as a template becomes its first words and its place in the list."""
+    title = run.title
+    for key, value in cell.items():
+        words = str(value).split()
+        if len(words) > 1 and (len(str(value)) > _LONGEST_VALUE or "\n" in str(value)):
+            start, place = " ".join(words)[: _LONGEST_VALUE // 2], matrix[key].index(value) + 1
+            title = title.replace(f"={value}", f'=#{place} "{start}…"', 1)
+    return msgspec.structs.replace(run, title=title)
+
+
 def _named_in_full(folder: Path, before_path: str, cell: Mapping[str, Any]) -> Path | None:
     """The cell's folder as release 0.1 named it, with the project's location at the time."""
     words, _, suffix = _slug(before_path, cell).rpartition("-")
@@ -232,7 +275,7 @@ def _combinations(matrix: object) -> Iterator[dict[str, Any]]:
         raise InputError("each key of [run.matrix] takes a list of values")
     for count, values in enumerate(product(*matrix.values())):
         if count == _MOST_RUNS:
-            raise InputError(f"the matrix has more than {_MOST_RUNS} cells")
+            raise InputError(f"the matrix has more than {_MOST_RUNS} runs")
         yield dict(zip(matrix, values, strict=True))
 
 

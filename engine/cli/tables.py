@@ -1,12 +1,14 @@
 """Summaries, rankings and forecasts as tables on stdout."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from engine import plugins
 from engine.analysis.audit import audit_of
-from engine.analysis.figures import dollars, headline, interval, percent, unsettled
+from engine.analysis.figures import dollars, headline, interval, percent, share_counted_as_zero
 from engine.analysis.grid import Grid
 from engine.analysis.standings import (
     Ranking,
@@ -23,6 +25,13 @@ from engine.running.dry_run import USUAL_REPLY, USUAL_THOUGHTFUL_REPLY, Forecast
 from engine.storage.folder import SavedRun
 
 _MOST_SUBSETS = 60
+_COLUMNS = {
+    "score": "The metric, out of 100.",
+    "95% interval": "Where the score is likely to lie on many more items like these.",
+    "reference": "The score by the original tool's rules, where that differs.",
+    "scored": "The items that got a score, out of all the items.",
+    "folder": "Every reply and result. Read it with `engine show` or `engine report`.",
+}
 
 Ended = tuple[str, Path, Summary | None]
 """A run's title, folder and summary."""
@@ -33,15 +42,17 @@ def print_summary(title: str, out: Path, summary: Summary) -> None:
     if not _has_figures(summary):
         print(_counts(summary))
         return
-    _print_figures("metric", summary.metrics, summary.reference_metrics)
+    has_reference = _print_figures("metric", summary.metrics, summary.reference_metrics)
     names = summary.detail.get("subsets_shown", summary.subsets)
     if 1 < len(subsets := {name: summary.subsets[name] for name in names}) <= _MOST_SUBSETS:
-        _print_figures("subset", subsets, summary.reference_subsets)
+        has_reference |= _print_figures("subset", subsets, summary.reference_subsets)
     elif len(subsets) > 1:
         print(f"There are {len(subsets):,} subsets; `engine report` shows them all.\n")
     _print_audit(summary)
     for line in (_counts(summary), *_caveats(summary)):
         print(plain(line))
+    if has_reference:
+        print(f"reference: {_COLUMNS['reference']}")
 
 
 def print_ranking(runs: Sequence[Ended]) -> None:
@@ -49,7 +60,7 @@ def print_ranking(runs: Sequence[Ended]) -> None:
     groups: defaultdict[str, list[Ended]] = defaultdict(list)
     for run in runs:
         groups[run[2].benchmark if run[2] and headline(run[2]) else ""].append(run)
-    unranked = [["-", title, str(out), *[""] * 7, state_of(s)] for title, out, s in groups[""]]
+    unranked = [["-", title, str(out), *[""] * 6, state_of(s)] for title, out, s in groups[""]]
     rows, notes = [], []
     for group in (groups[name] for name in sorted(groups) if name):
         ranking = _ranking(group)
@@ -59,11 +70,20 @@ def print_ranking(runs: Sequence[Ended]) -> None:
                 "Not every run is complete, so the ranks are by the plain mean of the "
                 f"{len(ranking.shared):,} items that all the ranked runs finished."
             )
+    if any(summary and share_counted_as_zero(summary) for _, _, summary in runs):
+        notes.append("Items that were not scored count as 0 in a run's own score.")
+    if cut := sum(s.counts.truncated for _, _, s in runs if s and _has_cut_replies(s)):
+        notes.append(f"{cut:,} item(s) were truncated at the token limit; `max_tokens` raises it.")
     header = ["#", "run", "folder", "metric", "score", "95% interval", "reference", "scored"]
-    print_table([*header, "could add", "cost", "state"], rows + unranked, left=4)
+    print_table([*header, "cost", "state"], rows + unranked, left=4)
+    if len(groups) > 2:
+        notes.append("Each benchmark's runs are ranked apart.")
     costs = [summary.usage.cost for _, _, summary in runs if summary]
     unknown = f", and unknown for {costs.count(None)} run(s)" if None in costs else ""
     print("", *notes, f"Total cost: {dollars(sum(filter(None, costs)))}{unknown}", sep="\n")
+    if rows:
+        has_reference = any(row[header.index("reference")] for row in rows)
+        _print_legend(sorted(filter(None, groups)), has_reference=has_reference)
 
 
 def print_forecasts(titles: Sequence[str], forecasts: Sequence[Forecast]) -> None:
@@ -74,7 +94,7 @@ def print_forecasts(titles: Sequence[str], forecasts: Sequence[Forecast]) -> Non
         [
             title,
             *(f"{count:,}" for count in (each.items, each.requests, each.input_tokens)),
-            "no cap" if each.max_output_tokens is None else f"{each.max_output_tokens:,}",
+            "no limit" if each.max_output_tokens is None else f"{each.max_output_tokens:,}",
             dollars(each.cost_likely),
             dollars(each.cost_low),
             dollars(each.cost_high),
@@ -87,9 +107,28 @@ def print_forecasts(titles: Sequence[str], forecasts: Sequence[Forecast]) -> Non
     if any(each.requests_guessed and each.cost_likely for each in forecasts):
         print(
             f"The likely cost assumes {USUAL_REPLY} tokens a reply, or {USUAL_THOUGHTFUL_REPLY:,} "
-            "with a reasoning effort; a model that thinks unasked may use more.\n"
+            "with a reasoning effort, within the token limit.\n"
+            "A model that thinks unasked may use more. "
             "After a run with --limit 20, it goes by the model's own replies."
         )
+
+
+def _print_legend(benchmarks: Sequence[str], *, has_reference: bool) -> None:
+    meanings = {name: _purpose(name) for name in benchmarks} | _COLUMNS
+    if not has_reference:
+        del meanings["reference"]
+    width = max(map(len, meanings))
+    print()
+    for name, meaning in meanings.items():
+        if meaning:
+            print(plain(f"{name:<{width}}  {meaning}"))
+
+
+def _purpose(benchmark: str) -> str:
+    """The first sentence of an installed benchmark's docstring."""
+    is_installed = benchmark in plugins.names("benchmarks")
+    text = (plugins.load("benchmarks", benchmark).__doc__ if is_installed else None) or ""
+    return re.split(r"(?<=\.) |\n", text.strip())[0]
 
 
 def _has_figures(summary: Summary) -> bool:
@@ -113,20 +152,20 @@ def _ranked(
     standing: Standing, ranking: Ranking, title: str, out: Path, summary: Summary | None
 ) -> list[str]:
     assert summary
-    cells, margin = [""] * 4, ""
+    cells = [""] * 4
     if standing.figure and ranking.shared:
         cells = _cells("shared items", standing.figure, None)
     elif standing.figure:
         name = next(iter(summary.metrics))
         cells = _cells(name, standing.figure, summary.reference_metrics.get(name))
-        margin = unsettled(summary)
     scored = f"{summary.counts.scored:,}/{summary.counts.planned:,}"
     place, cost = str(standing.place or "-"), dollars(summary.usage.cost)
-    return [place, title, str(out), *cells, scored, margin, cost, state_of(summary)]
+    return [place, title, str(out), *cells, scored, cost, state_of(summary)]
 
 
 def _print_audit(summary: Summary) -> None:
-    if audit := audit_of(summary):
+    audit = audit_of(summary)
+    if any(each.name != "unreadable_votes" or each.figure.value for each in audit):
         rows = [
             [
                 *_cells(each.name, each.figure, None)[:3],
@@ -138,11 +177,13 @@ def _print_audit(summary: Summary) -> None:
         print()
 
 
-def _print_figures(kind: str, ours: Mapping[str, Estimate], theirs: Mapping[str, Estimate]) -> None:
-    if ours:
-        rows = [_cells(name, figure, theirs.get(name)) for name, figure in ours.items()]
+def _print_figures(kind: str, ours: Mapping[str, Estimate], theirs: Mapping[str, Estimate]) -> bool:
+    """Returns whether any reference score was shown."""
+    rows = [_cells(name, figure, theirs.get(name)) for name, figure in ours.items()]
+    if rows:
         print_table([kind, "score", "95% interval", "reference"], rows)
         print()
+    return any(reference for *_, reference in rows)
 
 
 def _cells(name: str, figure: Estimate, reference: Estimate | None) -> list[str]:
@@ -157,7 +198,7 @@ def _counts(summary: Summary) -> str:
     parts = [
         f"{count:,} {kind.replace('_', ' ')}" for kind in kinds if (count := getattr(counts, kind))
     ]
-    line = f"{counts.planned:,} items: {', '.join(parts)}."
+    line = f"{counts.planned:,} item{'s' * (counts.planned != 1)}: {', '.join(parts)}."
     if usage.input_tokens or usage.output_tokens or usage.cost != 0:
         tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
         line += f" {tokens}; cost {dollars(usage.cost)}."
@@ -166,8 +207,20 @@ def _counts(summary: Summary) -> str:
 
 def _caveats(summary: Summary) -> list[str]:
     lines = [f"Skipped {count:,}: {reason}." for reason, count in summary.skipped.items()]
-    if margin := unsettled(summary):
+    if share := share_counted_as_zero(summary):
         lines.insert(
-            0, f"Items that are not scored earn 0; they could add {margin} to the plain mean."
+            0,
+            "Items that were not scored count as 0. Had they all scored 1, the mean over items "
+            f"would be {percent(share)} points higher.",
+        )
+    if _has_cut_replies(summary) and not any("max-tokens" in note for note in summary.notes):
+        lines.append(
+            "Truncated replies reached the token limit. Repeat the command with a higher "
+            "--max-tokens to ask for those again."
         )
     return lines + summary.notes
+
+
+def _has_cut_replies(summary: Summary) -> bool:
+    """Replies that were read from a file use no tokens, and cannot be asked for again."""
+    return bool(summary.counts.truncated and summary.usage.output_tokens)

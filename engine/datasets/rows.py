@@ -51,7 +51,7 @@ class Row(Struct, Generic[T], frozen=True):
     origin: str
     all_text: bool = False
     """It is from a table that has no types, such as CSV."""
-    source: str | Mapping[str, Any] = ""
+    _source: str | Mapping[str, Any] = ""
     """The whole row as it was read, in JSON or as its fields, for the run to keep."""
 
     def name(self, written: int | float | str | None) -> str:
@@ -72,7 +72,7 @@ def as_whole(value: object) -> str:
 
 
 def is_null(value: object) -> bool:
-    """Data frames write NaN for a value that is missing."""
+    """Whether it is `None`, or the NaN that data frames write for a missing value."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
@@ -85,6 +85,10 @@ class Data:
         self.skipped: Counter[str] = Counter()
         self._layouts: dict[str, None] = {}
         self._renaming: Renaming | None = None
+        self._as_released = False
+        """The rows are for a folder that release 0.1 began, and must make the same items."""
+        self._unshown: set[str] = set()
+        """What was left out of the rows for that reason."""
         self._last_row: Row[Any] | None = None
         """The row that `items` is at, unless it has read its data set to the end."""
         self._on_skip: Callable[[Row[Any], str], None] | None = None
@@ -157,7 +161,7 @@ class Data:
             origin, fields = f"row {number}", source
             if rename:
                 fields = rename(_convert(fields, dict[str, Any], origin, strict=True))
-            row = Row(_convert(fields, kind, origin, strict=True), number, origin, source=source)
+            row = Row(_convert(fields, kind, origin, strict=True), number, origin, _source=source)
             self._last_row = row
             yield row
             if number % 32 == 0:

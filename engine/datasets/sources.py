@@ -72,10 +72,13 @@ def _source_of(location: Location) -> str:
     return source if is_known else "json"
 
 
+def is_run_folder(path: Path) -> bool:
+    return all((path / name).expanduser().is_file() for name in ("run.json", "items.jsonl"))
+
+
 def _holds_runs(folder: Path) -> bool:
     """Whether the folder holds runs, whose JSON files must not be read as one data set."""
-    found = (*folder.glob("run.json"), *folder.glob("*/run.json"))
-    return any(path.with_name("items.jsonl").exists() for path in found)
+    return any(map(is_run_folder, (folder, *(path.parent for path in folder.glob("*/run.json")))))
 
 
 def _no_such_file(name: str) -> InputError:

@@ -6,81 +6,45 @@ import binascii
 import hmac
 import logging
 from codecs import BOM_UTF8
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import anyio
 import msgspec
 import prometheus_client
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engine.errors import InputError, RunStopped, unknown
 from engine.rewards import openrlhf, protocol
+from engine.rewards.exchanges import Capacity, Exchange, Exchanges, JsonResponse, Refused
 from engine.rewards.job import Rewarded, RewardJob
 from engine.rewards.metrics import Metrics
-from engine.rewards.protocol import TOKEN_VARIABLE, Problem
+from engine.rewards.protocol import TOKEN_VARIABLE
 from engine.running.scorer import Row
-from engine.text import encodable
 
 T = TypeVar("T")
 
-Handler = Callable[[Request, str, bytes], Awaitable[object]]
+Handler = Callable[[Exchange, str, bytes], Awaitable[object]]
 
 log = logging.getLogger("engine")
 
-_STATUS: Mapping[Problem, int] = {
-    "bad_input": 400,
-    "unauthorized": 401,
-    "not_found": 404,
-    "too_large": 413,
-    "busy": 429,
-    "unscored": 502,
-    "stopped": 503,
-}
-_HEADERS: Mapping[Problem, Mapping[str, str]] = {
-    "unauthorized": {"www-authenticate": "Bearer"},
-    "busy": {"retry-after": "1"},
-}
 _SHUTTING_DOWN = "the server is shutting down; try again"
 _CLIENT_LEFT = 499
-_LARGEST_BODIES_HELD = 16
-_SECONDS_FOR_A_BODY = 60.0
-_SECONDS_UNWATCHED = 0.25
-"""Watching for a client to leave takes a task, which a quick request is spared."""
 _SECONDS_BETWEEN_WARNINGS = 10.0
 
 
-class _Refused(Exception):
-    def __init__(self, problem: Problem, message: str) -> None:
-        super().__init__(message)
-        self.problem = problem
+class _Endpoint:
+    """Starlette calls an object as a plain ASGI app, and would put a function in three wrappers."""
 
-    def response(self) -> Response:
-        refusal = protocol.Refusal(encodable(str(self)), self.problem)
-        return _json(refusal, _STATUS[self.problem], _HEADERS.get(self.problem))
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
-
-class _Capacity:
-    """A limit that refuses at once, where a semaphore would wait."""
-
-    def __init__(self, limit: int, unit: str) -> None:
-        self.used = 0
-        self._limit = limit
-        self._unit = unit
-
-    @contextmanager
-    def hold(self, amount: int) -> Iterator[None]:
-        if self.used + amount > self._limit:
-            raise _Refused("busy", f"the queue is full, at {self._limit:,} {self._unit}; try again")
-        self.used += amount
-        try:
-            yield
-        finally:
-            self.used -= amount
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return self._app(scope, receive, send)
 
 
 class RewardService:
@@ -91,18 +55,19 @@ class RewardService:
     ) -> None:
         self._jobs = jobs
         self._token = token and token.encode()
-        self._max_body = max_body
-        self._max_queue = max_queue
-        self._rows = _Capacity(max_queue, "rows")
-        self._bytes = _Capacity(_LARGEST_BODIES_HELD * max_body, "bytes")
+        self._exchanges = Exchanges(max_body)
+        self._rows = Capacity(max_queue, "rows")
         self._metrics = Metrics(jobs, lambda: self._rows.used)
         self._warned_at: dict[str, float] = {}
 
     def app(self) -> Router:
+        def posted(path: str, handle: Handler) -> Route:
+            return Route(path, _Endpoint(partial(self._answer, handle)), methods=["POST"])
+
         return Router(
             routes=[
-                Route("/rewards/{name}", self._endpoint(self._native), methods=["POST"]),
-                Route("/rewards/{name}/openrlhf", self._endpoint(self._openrlhf), methods=["POST"]),
+                posted("/rewards/{name}", self._native),
+                posted("/rewards/{name}/openrlhf", self._openrlhf),
                 Route("/health", self._health),
                 Route("/metrics", self._show_metrics),
             ]
@@ -110,113 +75,88 @@ class RewardService:
 
     async def _health(self, request: Request) -> Response:
         is_well = not any(job.task.is_done for job in self._jobs.values())
-        return _json({"status": "ok" if is_well else "failed"}, 200 if is_well else 503)
+        return JsonResponse({"status": "ok" if is_well else "failed"}, 200 if is_well else 503)
 
     async def _show_metrics(self, request: Request) -> Response:
         try:
-            self._check_caller(request)
-        except _Refused as refused:
+            self._check_caller(dict(request.headers.raw))
+        except Refused as refused:
             return refused.response()
         text = prometheus_client.generate_latest(self._metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    async def _native(self, request: Request, name: str, body: bytes) -> object:
+    async def _native(self, exchange: Exchange, name: str, body: bytes) -> object:
         asked = _decoded(body, protocol.Request)
-        return protocol.Response(*await self._score(request, name, asked.rows, asked.deadline))
+        return protocol.Response(*await self._score(name, asked.rows, asked.deadline))
 
-    async def _openrlhf(self, request: Request, name: str, body: bytes) -> object:
-        on_failure, deadline = _number(request, "on_failure"), _number(request, "deadline")
+    async def _openrlhf(self, exchange: Exchange, name: str, body: bytes) -> object:
+        on_failure, deadline = _number(exchange, "on_failure"), _number(exchange, "deadline")
         if deadline is not None and deadline <= 0:
             raise InputError("`deadline` in the address must be a positive number of seconds")
         rows = _decoded(body, openrlhf.Request).rows()
-        rewards, results = await self._score(request, name, rows, deadline)
+        rewards, results = await self._score(name, rows, deadline)
         if on_failure is None and None in rewards:
             result = results[rewards.index(None)]
-            raise _Refused(
+            raise Refused(
                 "unscored",
                 f"{result.error or f'the reply was {result.status}'}; OpenRLHF takes no null, so "
                 "add ?on_failure=NUMBER to the address to say what such a sample earns",
             )
         return openrlhf.reply(rewards, on_failure)
 
-    def _endpoint(self, handle: Handler) -> Callable[[Request], Awaitable[Response]]:
-        async def endpoint(request: Request) -> Response:
-            began, name = monotonic(), request.path_params["name"]
-            response = await self._respond(handle, request, name)
-            # Only known names become labels, or callers could make the metrics grow without end.
-            known = name if name in self._jobs else ""
-            self._metrics.requests(known, response.status_code).inc()
-            if response.status_code == 200:
-                self._metrics.latency(name).observe(monotonic() - began)
-            return response
+    async def _answer(self, handle: Handler, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange, name = Exchange(self._exchanges, scope, receive), scope["path_params"]["name"]
+        response = await self._respond(handle, exchange, name)
+        # Only known names become labels, or callers could make the metrics grow without end.
+        self._metrics.requests[name if name in self._jobs else "", response.status_code] += 1
+        if response.status_code == 200:
+            self._metrics.latency[name].observe(monotonic() - exchange.began)
+        await exchange.reply(response, send)
 
-        return endpoint
-
-    async def _respond(self, handle: Handler, request: Request, name: str) -> Response:
+    async def _respond(self, handle: Handler, exchange: Exchange, name: str) -> Response:
         try:
-            self._check_caller(request)
+            self._check_caller(exchange.headers)
             if name not in self._jobs:
-                raise _Refused("not_found", str(unknown("reward", name[:80], self._jobs)))
-            with ExitStack() as held:
-                return _json(await handle(request, name, await self._body(request, held)))
+                raise Refused("not_found", str(unknown("reward", name[:80], self._jobs)))
+            with exchange:
+                return JsonResponse(await handle(exchange, name, await exchange.body()))
         except ClientDisconnect:
             return Response(status_code=_CLIENT_LEFT)
         except asyncio.CancelledError:  # from uvicorn, which would answer 500 and log a traceback
-            return _Refused("busy", _SHUTTING_DOWN).response()
+            return Refused("busy", _SHUTTING_DOWN).response()
         except InputError as error:
-            return _Refused("bad_input", str(error)).response()
+            return Refused("bad_input", str(error)).response()
         except RunStopped as error:
             if self._jobs[name].is_closed:
-                return _Refused("busy", _SHUTTING_DOWN).response()
+                return Refused("busy", _SHUTTING_DOWN).response()
             self._warn(name, f"stopped: {error}")
-            return _Refused("stopped", str(error)).response()
-        except _Refused as refused:
+            return Refused("stopped", str(error)).response()
+        except Refused as refused:
             return refused.response()
 
-    def _check_caller(self, request: Request) -> None:
+    def _check_caller(self, headers: Mapping[bytes, bytes]) -> None:
         if self._token:
-            given = _token_in(request.headers.get("authorization", ""))
+            given = _token_in(headers.get(b"authorization", b""))
             if not hmac.compare_digest(given, self._token):
-                raise _Refused("unauthorized", f"send the server's token: set {TOKEN_VARIABLE}")
-        elif "origin" in request.headers:  # any page that the user opens can reach loopback
-            raise _Refused("unauthorized", f"web pages need a token: set {TOKEN_VARIABLE}")
+                raise Refused("unauthorized", f"send the server's token: set {TOKEN_VARIABLE}")
+        elif b"origin" in headers:  # any page that the user opens can reach loopback
+            raise Refused("unauthorized", f"web pages need a token: set {TOKEN_VARIABLE}")
 
-    async def _body(self, request: Request, held: ExitStack) -> bytes:
-        declared = request.headers.get("content-length", "")
-        self._check_size(int(declared) if declared.isdecimal() else 0)
-        chunks, size = [], 0
+    async def _score(self, name: str, rows: Sequence[Row], deadline: float | None) -> Rewarded:
+        if len(rows) > (most := self._rows.limit):
+            raise Refused("too_large", f"a request has at most {most:,} rows (--max-queue)")
+        self._rows.take(len(rows))
         try:
-            async with asyncio.timeout(_SECONDS_FOR_A_BODY):
-                async for chunk in request.stream():
-                    if chunk:
-                        self._check_size(size := size + len(chunk))
-                        held.enter_context(self._bytes.hold(len(chunk)))
-                        chunks.append(chunk)
-        except TimeoutError:
-            raise InputError(f"the body did not arrive within {_SECONDS_FOR_A_BODY:g} s") from None
-        return b"".join(chunks)
-
-    def _check_size(self, size: int) -> None:
-        if size > self._max_body:
-            raise _Refused("too_large", f"a body has at most {self._max_body:,} bytes (--max-body)")
-
-    async def _score(
-        self, request: Request, name: str, rows: Sequence[Row], deadline: float | None
-    ) -> Rewarded:
-        if len(rows) > self._max_queue:
-            raise _Refused(
-                "too_large", f"a request has at most {self._max_queue:,} rows (--max-queue)"
-            )
-        with self._rows.hold(len(rows)), _until_client_leaves(request):
             rewarded = await self._jobs[name].rewards(rows, deadline)
-            self._count(name, rewarded)
-            return rewarded
-        raise ClientDisconnect
+        finally:
+            self._rows.release(len(rows))
+        self._count(name, rewarded)
+        return rewarded
 
     def _count(self, name: str, rewarded: Rewarded) -> None:
         for reward, result in zip(*rewarded, strict=True):
             outcome = "unscored" if reward is None else "repeated" if result.resumed else "scored"
-            self._metrics.rows(name, outcome).inc()
+            self._metrics.rows[name, outcome] += 1
             if reward is None:
                 self._warn(name, f"no reward: {result.error or f'the reply was {result.status}'}")
 
@@ -226,38 +166,20 @@ class RewardService:
             log.warning("%s: %s", name, message)
 
 
-@contextmanager
-def _until_client_leaves(request: Request) -> Iterator[None]:
-    """Once the body is read, the only message left to receive is that of a disconnection."""
-
-    def watch() -> None:
-        pending.append(left := asyncio.ensure_future(request.receive()))
-        left.add_done_callback(lambda _: None if left.cancelled() else scope.cancel())
-
-    pending: list[asyncio.TimerHandle | asyncio.Future[Any]] = []
-    with anyio.CancelScope() as scope:
-        pending.append(asyncio.get_running_loop().call_later(_SECONDS_UNWATCHED, watch))
-        try:
-            yield
-        finally:
-            for each in pending:
-                each.cancel()
-
-
-def _token_in(authorization: str) -> bytes:
+def _token_in(authorization: bytes) -> bytes:
     """A bearer token, or the password of an address: OpenRLHF can send no header of its own."""
-    scheme, _, value = authorization.partition(" ")
-    if scheme.lower() != "basic":
-        return value.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+    scheme, _, value = authorization.partition(b" ")
+    if scheme.lower() != b"basic":
+        return value.strip() if scheme.lower() == b"bearer" else b""
     try:
-        return base64.b64decode(value.encode("latin-1")).partition(b":")[2]
+        return base64.b64decode(value).partition(b":")[2]
     except binascii.Error:
         return b""
 
 
-def _number(request: Request, name: str) -> float | None:
+def _number(exchange: Exchange, name: str) -> float | None:
     try:
-        written = request.query_params.get(name)
+        written = exchange.parameter(name)
         return None if written is None else msgspec.json.decode(written, type=float)
     except msgspec.DecodeError:
         raise InputError(f"`{name}` in the address must be a number, such as 0.5") from None
@@ -269,7 +191,3 @@ def _decoded(body: bytes, kind: type[T]) -> T:
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         fields = ", ".join(f"`{name}`" for name in kind.__struct_fields__)  # type: ignore[attr-defined]
         raise InputError(f"the body must be a JSON object with {fields}: {error}") from None
-
-
-def _json(value: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(value), status, headers, "application/json")

@@ -1,14 +1,16 @@
 """Where a reward's results are kept, so that a row that comes again is not paid for again."""
 
 from collections import OrderedDict
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
 from engine.api.benchmark import Benchmark
-from engine.api.records import ItemHeader, Result, failed
+from engine.api.records import Item, ItemHeader, Result, failed
+from engine.datasets.rows import Row
 from engine.running.summary import summarize
 from engine.storage.folder import Folder, SavedRun
 from engine.storage.inputs import INPUTS
@@ -21,6 +23,12 @@ T = TypeVar("T")
 _RECENT_BYTES = 32 * 2**20
 
 _encode = msgspec.json.Encoder().encode
+
+
+class Entry(NamedTuple):
+    item: Item[Any]
+    head: ItemHeader
+    row: Mapping[str, Any]
 
 
 class _Recent(Generic[T]):
@@ -81,10 +89,11 @@ class RecentResults(Journal):
     def add_call(self, call: Call) -> None:
         self._replayable.add_call(call)
 
-    def add_result(self, result: Result) -> None:
-        self._replayable.add_result(result)
-        if result.status != "error":
-            self._results.add(result.id, result)
+    def record(self, entries: Sequence[Entry], results: Sequence[Result]) -> None:
+        for result in results:
+            self._replayable.add_result(result)
+            if result.status != "error":
+                self._results.add(result.id, result)
 
 
 class RewardFolder(Folder):
@@ -101,6 +110,8 @@ class RewardFolder(Folder):
         ):
             super().__init__(path, manifest, items, inputs if keep_inputs else None)
         self._replayable = _CallsOfFailedItems()
+        self.unlisted: set[str] = set()
+        """The items under way that it does not have yet."""
         self.calls_made = 0
         self.dollars = 0.0
         """What the calls since it was opened cost, as far as their prices are known."""
@@ -119,11 +130,24 @@ class RewardFolder(Folder):
         self.calls_made += 1
         self.dollars += (call.reply and call.reply.usage.cost) or 0.0
 
-    def add_result(self, result: Result) -> None:
-        self._replayable.add_result(result)
+    def record(self, entries: Sequence[Entry], results: Sequence[Result]) -> None:
+        """Write the results of these items, with one write to each file."""
+        self._list([entry for entry in entries if entry.head.id in self.unlisted])
+        for (item, head, _), result in zip(entries, results, strict=True):
+            self.keep_requests(item, head)
+            self._replayable.add_result(result)
         start = self.results.size
-        super().add_result(result)
-        self._earlier.note(result, start, self.results.size - start)
+        self.results.extend(results)
+        lines = self.results.read(start, self.results.size - start).splitlines(keepends=True)
+        self._earlier.note(results, list(map(len, lines)), start)
+
+    def _list(self, entries: Sequence[Entry]) -> None:
+        self.selection.extend([entry.head for entry in entries])
+        self.unlisted.difference_update([entry.head.id for entry in entries])
+        if self._keeps_inputs:
+            for item, head, row in entries:
+                self._inputs.add(item, head, Row(row, 0, item.origin, _source=row))
+            self._inputs.flush()
 
     def write_summary(self, benchmark: Benchmark) -> None:
         """Summarise the folder as it is now, while results go on being added. This blocks."""

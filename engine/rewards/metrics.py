@@ -1,10 +1,18 @@
 """The server's figures, in Prometheus's format."""
 
+from bisect import bisect_left
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from itertools import accumulate
+from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
 from engine.rewards.job import RewardJob
@@ -26,36 +34,46 @@ _COUNTERS: Mapping[str, tuple[str, Callable[[RewardJob], float]]] = {
 }
 
 
+class _Latencies:
+    def __init__(self) -> None:
+        self.seconds = 0.0
+        self._counts = [0] * (len(_SECONDS) + 1)
+
+    def observe(self, seconds: float) -> None:
+        self.seconds += seconds
+        self._counts[bisect_left(_SECONDS, seconds)] += 1
+
+    def buckets(self) -> list[tuple[str, float]]:
+        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+        return list(zip(bounds, accumulate(self._counts), strict=True))
+
+
 class Metrics(Collector):
-    """Counters that the engine keeps anyway are read when they are asked for."""
+    """Counts are plain numbers until they are asked for, as the library's own take a lock."""
 
     def __init__(self, jobs: Mapping[str, RewardJob], queued: Callable[[], int]) -> None:
         self._jobs = jobs
         self._queued = queued
+        self.requests = Counter[tuple[str, int]]()
+        """By reward and status."""
+        self.rows = Counter[tuple[str, str]]()
+        """By reward and outcome."""
+        self.latency = {name: _Latencies() for name in jobs}
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
-        requests = Counter(
-            "engine_requests", "Requests, by status.", ["reward", "status"], registry=registry
-        )
-        rows = Counter(
-            "engine_rows",
-            "Rows answered: scored, repeated (and so free) or unscored.",
-            ["reward", "outcome"],
-            registry=registry,
-        )
-        latency = Histogram(
-            "engine_request_latency_seconds",
-            "From a request's arrival to its rewards.",
-            ["reward"],
-            buckets=_SECONDS,
-            registry=registry,
-        )
-        # Each takes its labels' values. The library's own look-up checks them every time.
-        self.requests, self.rows = cache(requests.labels), cache(rows.labels)
-        self.latency = cache(latency.labels)
 
     def collect(self) -> Iterator[Metric]:
+        yield _counted("requests", "Requests, by status.", "status", self.requests)
+        meaning = "Rows answered: scored, repeated (and so free) or unscored."
+        yield _counted("rows", meaning, "outcome", self.rows)
+        meaning = "From a request's arrival to its rewards."
+        latency = HistogramMetricFamily(
+            "engine_request_latency_seconds", meaning, labels=["reward"]
+        )
+        for reward, observed in self.latency.items():
+            latency.add_metric([reward], observed.buckets(), observed.seconds)
+        yield latency
         for name, (meaning, read) in _COUNTERS.items():
             family = CounterMetricFamily(f"engine_{name}", meaning, labels=["reward"])
             for reward, job in self._jobs.items():
@@ -68,3 +86,10 @@ class Metrics(Collector):
             in_flight.add_metric([reward], job.control.progress.in_flight)
         yield in_flight
         yield GaugeMetricFamily("engine_queued_rows", "Rows not yet answered.", self._queued())
+
+
+def _counted(name: str, meaning: str, label: str, counts: Mapping[Any, int]) -> Metric:
+    family = CounterMetricFamily(f"engine_{name}", meaning, labels=["reward", label])
+    for (reward, value), count in counts.items():
+        family.add_metric([reward, str(value)], count)
+    return family

@@ -97,7 +97,7 @@ class SharedAnswers:
     def _add(self, call: Call) -> None:
         index, start = self._index, self._log.size
         self._log.append(call)
-        index.add(call.key, start, self._log.size - start)
+        index.extend([(call.key, start, self._log.size - start)])
 
     @cached_property
     def _log(self) -> Log:

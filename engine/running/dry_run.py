@@ -159,9 +159,10 @@ async def forecast(
         journal = await in_thread(_open_earlier, manifest, out, stack)
         await answers.join(setup.members, manifest, out)
         reusable = await in_thread(setup.open_reusable, stack)
+        reader = intake.reading_as(setup.benchmark, manifest)
         async with (
             builder.open(journal, reusable) as opened,
-            aclosing(_pending(setup.benchmark, journal, total)) as pending,
+            aclosing(_pending(reader, journal, total)) as pending,
         ):
             # Empty replies may well trip a benchmark up, which says nothing of a real run.
             evaluator = LocalEvaluator(setup.benchmark, opened, quiet=True)

@@ -98,7 +98,12 @@ class ItemPorts(Ports):
         journal.note_request(self._item, key, chat.name, request)
         try:
             earlier = self._earlier_reply(chat, key, request, cap_in_key)
-            reply = earlier or await self._ask_within_budget(chat, key, request, cap_in_key)
+            try:
+                reply = earlier or await self._send(chat, key, request)
+            except BudgetReached:
+                if not (short := await self._send_with_smaller_cap(chat, key, request, cap_in_key)):
+                    raise
+                reply = short
         except RunStopped as stopped:
             self._stopped = stopped
             raise
@@ -126,23 +131,18 @@ class ItemPorts(Ports):
         self._record(chat, key, request, reply)
         return reply
 
-    async def _ask_within_budget(
+    async def _send_with_smaller_cap(
         self, chat: OpenChat, key: str, request: ChatRequest, cap_in_key: int | None
-    ) -> Completion:
-        """If the budget has no room for a default cap, use one that fits the replies so far."""
-        try:
-            return await self._send(chat, key, request)
-        except BudgetReached:
-            cut_off = self._opened.journal.earlier_call(key)
-            longest = chat.reader.longest if chat.reader else 0
-            longest = max(longest, (cut_off and cut_off.max_tokens) or 0)
-            smaller = max(cap_in_key or _CAP_ON_A_SHORT_BUDGET, 2 * longest)
-            if "max_tokens" not in request.optional or smaller >= (request.max_tokens or 0):
-                raise
-            reply = await self._send(chat, key, replace(request, max_tokens=smaller))
-            if reply.finish == "length":  # a resume with a larger budget will ask again
-                raise
-            return reply
+    ) -> Completion | None:
+        """For a budget with no room for a default cap: use one that fits the replies so far."""
+        cut_off = self._opened.journal.earlier_call(key)
+        longest = chat.reader.longest if chat.reader else 0
+        longest = max(longest, (cut_off and cut_off.max_tokens) or 0)
+        smaller = max(cap_in_key or _CAP_ON_A_SHORT_BUDGET, 2 * longest)
+        if "max_tokens" not in request.optional or smaller >= (request.max_tokens or 0):
+            return None
+        reply = await self._send(chat, key, replace(request, max_tokens=smaller))
+        return None if reply.finish == "length" else reply  # a larger budget will ask again
 
     async def _send(self, chat: OpenChat, key: str, request: ChatRequest) -> Completion:
         record = partial(self._record, chat, key, request)
@@ -250,7 +250,7 @@ class LocalEvaluator:
             ports._usage,
             as_detail(outcome.detail),
             outcome.error,
-            round(time.time(), 3),
+            round(time.time() * 1000) / 1000,  # rounding to digits goes by way of text
             metadata=head.metadata,
             refused=is_refused,
         )

@@ -6,22 +6,26 @@ from itertools import islice
 from typing import Any, cast
 
 import anyio.from_thread
+import anyio.lowlevel
 import msgspec
 from xxhash import xxh3_128_intdigest
 
 from engine.api import options
-from engine.api.benchmark import Benchmark
-from engine.api.contract import as_detail, check_benchmark, check_item
+from engine.api.benchmark import STOPPING_OPTIONS, Benchmark
+from engine.api.contract import as_detail, check_benchmark, check_item, fingerprint_of
 from engine.api.records import Item, ItemHeader, Result
 from engine.datasets.rows import Data
-from engine.digests import digest
 from engine.errors import InputError
+from engine.running.resources import Allowance
 from engine.storage.inputs import InputWriter
 from engine.storage.journal import Journal
 from engine.storage.log import Log
+from engine.storage.manifest import Manifest
 
-_RULES = ("precision", "against", "max_drop", "min_score")
+Entry = tuple[Item[Any], ItemHeader]
+
 _LINES_PER_HOP = 512
+_BYTES_BESIDE_AN_ITEMS_JSON = 1024
 _encode_lines = msgspec.json.Encoder().encode_lines
 
 
@@ -34,7 +38,9 @@ def can_be_read_twice(benchmark: Benchmark) -> bool:
 
 
 def has_rule(benchmark: Benchmark) -> bool:
-    return any(options.inherited(benchmark, Benchmark, name) is not None for name in _RULES)
+    return any(
+        options.inherited(benchmark, Benchmark, name) is not None for name in STOPPING_OPTIONS
+    )
 
 
 def is_shuffled(benchmark: Benchmark) -> bool:
@@ -50,9 +56,21 @@ def without_limit(benchmark: Benchmark) -> Benchmark:
     return whole
 
 
+def reading_as(benchmark: Benchmark, manifest: Manifest) -> Benchmark:
+    """The benchmark, or a copy that reads rows as the release that began its folder did."""
+    if manifest.reads_whole_rows or not benchmark._reads_more_than_released:
+        return benchmark
+    if options.inherited(benchmark, Benchmark, "columns"):  # which asks for another reading
+        return benchmark
+    copy = msgspec.structs.replace(benchmark)
+    vars(copy).update(vars(benchmark), _as_released=True)
+    return copy
+
+
 def read_items(benchmark: Benchmark, data: Data) -> AsyncGenerator[Item[Any], None]:
     check_benchmark(benchmark)
     data._rename(options.inherited(benchmark, Benchmark, "columns"))
+    data._as_released = "_as_released" in vars(benchmark)
     items = benchmark.items(data)
     if benchmark.limit:
         items = benchmark._limited(items, benchmark.limit)
@@ -60,15 +78,18 @@ def read_items(benchmark: Benchmark, data: Data) -> AsyncGenerator[Item[Any], No
 
 
 def header_of(item: Item[Any]) -> ItemHeader:
+    return _header_and_size(item)[0]
+
+
+def _header_and_size(item: Item[Any]) -> tuple[ItemHeader, int]:
     check_item(item)
-    task = item.data if item.task is None else item.task
-    fingerprint = digest((item.id, task, item.subset, item.group), item.origin)
-    if task is not item.data:
-        fingerprint = fingerprint[:16] + digest((fingerprint, item.data), item.origin)[16:]
+    fingerprint, size = fingerprint_of(item)
     metadata = as_detail(item.metadata, "an Item's `metadata`") if item.metadata else {}
-    return ItemHeader(
+    size += len(repr(metadata)) if metadata else 0
+    head = ItemHeader(
         item.id, item.attempt, fingerprint, item.subset, item.group, metadata=metadata
     )
+    return head, size
 
 
 def usable_result(item: Item[Any], head: ItemHeader, journal: Journal) -> Result | None:
@@ -105,8 +126,45 @@ class SeenIds:
         data._check_columns()
 
 
+class HeldItems:
+    """A run's checked items, so that its data is read only once, if they all fit in memory."""
+
+    def __init__(self, allowance: Allowance) -> None:
+        self.entries: list[Entry] = []
+        self._allowance: Allowance | None = allowance
+        self._size = 0
+
+    def add(self, entry: Entry, json_size: int) -> None:
+        if self._allowance:
+            self._size += (size := json_size + _BYTES_BESIDE_AN_ITEMS_JSON)
+            self._allowance.left -= size
+            self.entries.append(entry)
+            if self._allowance.left < 0:
+                self.close()
+
+    async def read(self) -> AsyncGenerator[Entry, None]:
+        for number, entry in enumerate(self.entries, 1):
+            yield entry
+            if not number % _LINES_PER_HOP:
+                await anyio.lowlevel.checkpoint()
+
+    def items(self) -> Iterator[Item[Any]]:
+        return (item for item, _ in self.entries)
+
+    def close(self) -> None:
+        if self._allowance:
+            self._allowance.left += self._size
+        self.entries, self._allowance = [], None
+
+
+async def with_headers(items: AsyncGenerator[Item[Any], None]) -> AsyncGenerator[Entry, None]:
+    async with aclosing(items):
+        async for item in items:
+            yield item, header_of(item)
+
+
 async def plan(
-    benchmark: Benchmark, data: Data, selection: Log | None, inputs: Log | None = None
+    benchmark: Benchmark, data: Data, selection: Log | None, inputs: Log | None, held: HeldItems
 ) -> int:
     """Read and check every item before anything is spent, and list them. Return their number."""
     seen = SeenIds()
@@ -115,8 +173,10 @@ async def plan(
         data._on_skip = kept.add_skipped
     async with aclosing(read_items(benchmark, data)) as items:
         async for item in items:
-            lines.append(head := header_of(item))
+            head, size = _header_and_size(item)
+            lines.append(head)
             seen.add(item)
+            held.add((item, head), size)
             if kept:
                 kept.add(item, head, data._last_row)
             if len(lines) == _LINES_PER_HOP:
@@ -137,7 +197,7 @@ def _flush(lines: list[ItemHeader], selection: Log | None) -> None:
 def sampled_in_thread(benchmark: Benchmark, selection: Log) -> Iterator[Item[Any]]:
     """As `items_in_thread`, for a shuffled run, whose selection may leave out any of them."""
     items = items_in_thread(without_limit(benchmark))
-    for head, _, _ in selection.scan(ItemHeader):
+    for head in selection.records(ItemHeader):
         yield from islice((i for i in items if (i.id, i.attempt) == (head.id, head.attempt)), 1)
 
 

@@ -119,15 +119,23 @@ class LivePortBuilder(PortBuilder):
             return LocalSender((await self._loaded_models()).chat[number])
         if member.options.batch:
             batches = open_batch_sender(
-                member, context.billing(member), context.journal, context.control
+                member,
+                context.billing(member),
+                context.journal,
+                context.control,
+                samples=self._stops_early,
             )
             return await self._stack.enter_async_context(batches)
         return await self._with_retries(number, member)
 
     def _reader(self, member: Member, journal: Journal) -> ReplyReader:
+        return ReplyReader(member, journal, self._context.control, stops=self._stops_early)
+
+    @property
+    def _stops_early(self) -> bool:
+        """Whether the run stops if most of its first replies are cut off or empty."""
         is_allowed = inherited(self._setup.options, ChatBenchmark, "allow_truncated")
-        stops = self._context.is_command and not is_allowed
-        return ReplyReader(member, journal, self._context.control, stops=stops)
+        return self._context.is_command and not is_allowed
 
     async def _reward(self) -> Any:
         if isinstance(self._needs.reward, str):

@@ -9,7 +9,6 @@ import anyio
 
 from engine import plugins
 from engine.api import options
-from engine.api.benchmark import Benchmark
 from engine.api.models import ChatRequest, Completion
 from engine.api.records import Item, ItemHeader
 from engine.calls.senders import Record
@@ -17,7 +16,7 @@ from engine.datasets.rows import Data
 from engine.errors import InputError, ItemError
 from engine.running import intake
 from engine.running.evaluation import LocalEvaluator, OpenChat, OpenPorts
-from engine.storage.inputs import InputWriter, RequestWriter
+from engine.storage.inputs import InputWriter, RequestWriter, unchanged_data
 from engine.storage.journal import Call, Journal, item_key
 from engine.storage.log import Log
 from engine.storage.manifest import Manifest
@@ -36,7 +35,7 @@ class Recovery:
             raise InputError(f"its benchmark, {manifest.benchmark}, is not installed")
         written = {name: value for name, value in manifest.options.items() if value is not None}
         kind = plugins.load("benchmarks", manifest.benchmark)
-        self._benchmark: Benchmark = options.build(kind, written)
+        self._benchmark = intake.reading_as(options.build(kind, written), manifest)
         if manifest.decision or written.get("shuffle"):  # its items could be anywhere in the data
             self._benchmark = intake.without_limit(self._benchmark)
         self._models = manifest.models
@@ -98,7 +97,7 @@ class _Replay(Journal):
             self._writer.note(item, key, model, request)
 
     def keep_requests(self, item: Item[Any], head: ItemHeader) -> None:
-        self._writer.save(head, item.data)
+        self._writer.save(head, unchanged_data(item, head))
 
     async def send(self, key: str, request: ChatRequest, record: Record) -> Completion:
         raise ItemError("there is no saved reply")

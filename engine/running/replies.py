@@ -11,6 +11,7 @@ from engine.api import reasoning
 from engine.api.models import ChatRequest, Completion, split_reply, with_answer
 from engine.calls.control import RunControl
 from engine.calls.members import Member
+from engine.calls.senders import characters_in
 from engine.errors import RunStopped
 from engine.storage.folder import Folder
 from engine.storage.journal import Journal
@@ -26,6 +27,7 @@ _THEN_ONE_IN = 50
 _POLL = 0.02
 _SMALLEST_WINDOW = 500
 _MOST_CHARACTERS_PER_TOKEN = 7  # English has 4 or 5
+_FEWEST_BYTES_PER_TOKEN = 2.5
 _MOST_NAMES = 8
 _VERSION = re.compile(r"[-@](20\d\d-?\d\d-?\d\d|\d{3,4}|latest)$|\.gguf$|:.*")
 
@@ -64,6 +66,7 @@ class ReplyReader:
         self._signs = 0
         self._most_tokens = (0, 0)
         """The largest count of prompt tokens so far, and the fewest characters that gave it."""
+        self._is_overcounted = self._is_count_fixed = self._is_warning_due = False
 
     def __enter__(self) -> None:
         """Surrounds each call to the model."""
@@ -134,10 +137,7 @@ class ReplyReader:
     def _look_for_trouble(self, request: ChatRequest, reply: Completion, answer: str) -> None:
         if reply.model and reply.model not in self._observed.answered_by:
             self._note_model(reply.model)
-        if (
-            reply.usage.input_tokens >= _SMALLEST_WINDOW
-            and "cut prompts" not in self._observed.notes
-        ):
+        if reply.usage.input_tokens >= _SMALLEST_WINDOW and not self._is_count_fixed:
             self._check_prompt_size(request, reply.usage.input_tokens)
         if not answer and reply.finish == "stop" and (reply.reasoning or reply.text):
             self._note("only reasoning", _ONLY_REASONING)
@@ -160,16 +160,32 @@ class ReplyReader:
 
     def _check_prompt_size(self, request: ChatRequest, tokens: int) -> None:
         """A server that cuts a prompt to fit its window shows it only in its count of tokens."""
-        size = sum(len(message.content) for message in request.messages)
+        size = characters_in(request)
         most, shortest = self._most_tokens
         if tokens > most or (tokens == most and size < shortest):
             self._most_tokens = (tokens, size)
+            self._is_overcounted = len(_prompt(request).encode()) < tokens * _FEWEST_BYTES_PER_TOKEN
         # A window caps the count, so the largest comes up again for prompts of another length.
         is_at_a_ceiling = tokens == most and abs(size - shortest) > max(size, shortest) / 3
-        is_too_few = size > tokens * _MOST_CHARACTERS_PER_TOKEN and _has_more(request, tokens)
-        if is_too_few or (is_at_a_ceiling and max(size, shortest) > tokens * 5):
+        if is_at_a_ceiling and self._is_overcounted:
+            self._disbelieve_counts()
+        elif "cut prompts" not in self._observed.notes:
             size = max(size, shortest) if is_at_a_ceiling else size
-            self._note("cut prompts", _CUT_PROMPT.format(tokens=tokens, size=size))
+            is_too_few = size > tokens * _MOST_CHARACTERS_PER_TOKEN and _has_more(request, tokens)
+            if is_too_few or (is_at_a_ceiling and size > tokens * 5):
+                finding = _CUT_PROMPT.format(tokens=tokens, size=size)
+                self._observed.notes["cut prompts"] = f"{self._member.name} {finding}"
+                self._journal.save_observed()
+                self._is_warning_due = True
+        elif self._is_warning_due and self._seen >= _FEWEST_TO_JUDGE_BY:  # it may yet be withdrawn
+            log.warning("%s", self._observed.notes["cut prompts"])
+            self._is_warning_due = False
+
+    def _disbelieve_counts(self) -> None:
+        """A prompt too short to reach the count has it too, so the server gives it to any."""
+        self._is_count_fixed = True
+        if self._observed.notes.pop("cut prompts", None):
+            self._journal.save_observed()
 
     def _check_for_reasoning(self, request: ChatRequest, answer: str) -> None:
         if "reasoning" in self._observed.notes or not reasoning.sign_of_reasoning(answer):
@@ -211,9 +227,11 @@ class ReplyReader:
             self._note("losses", finding)
 
     def _has_calls_to_save(self, control: RunControl) -> bool:
+        if self._member.options.batch:
+            return self._member.name in control.sampled
         progress = control.progress
         left = (progress.planned or math.inf) - max(progress.done, self._new)
-        return left > progress.in_flight and not self._member.options.batch
+        return left > progress.in_flight
 
     def _note(self, topic: str, finding: str) -> None:
         if topic not in self._observed.notes:
@@ -228,7 +246,7 @@ _ONLY_REASONING = (
 )
 _LEARNT_LATE = (
     "turned out to begin its replies inside reasoning, after some that were cut off had been "
-    "scored as answers. `engine rescore` mends those, at no cost."
+    "scored as answers. `engine rescore` corrects those, at no cost."
 )
 _CUT_PROMPT = (
     "counted only {tokens:,} tokens in a prompt of {size:,} characters, so the server probably cut "
@@ -236,10 +254,10 @@ _CUT_PROMPT = (
     "context length, and use a new folder."
 )
 _ADVICE = {
-    "cap": "The cap is {cap:,} tokens, thinking included. With {flag} {more} --out {folder}, only "
-    "the replies that were cut off are asked for again.",
-    "short of cap": "They ended short of the cap of {cap:,} tokens, so check the server's context "
-    "length. With {flag} {more} --out {folder}, only they are asked for again.",
+    "cap": "The limit is {cap:,} tokens, thinking included. With {flag} {more} --out {folder}, "
+    "only the replies that were cut off are asked for again.",
+    "short of cap": "They ended short of the limit of {cap:,} tokens, so check the server's "
+    "context length. With {flag} {more} --out {folder}, only they are asked for again.",
     "empty": "Check the server's chat template and reasoning parser, or turn thinking off with "
     "--extra-body; if the model thinks at length, raise {flag}.",
 }

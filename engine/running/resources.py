@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Self
 
 import anyio
+from msgspec import Struct
 
 from engine import plugins
 from engine.api.models import Provider
@@ -33,6 +34,13 @@ _SUMMARY_THREADS = 8
 _CHECKS_AT_ONCE = 4
 _DESCRIPTORS_PER_RUN = 10
 _SPARE_DESCRIPTORS = 64
+_HELD_ITEMS_BYTES = 64 * 2**20
+
+
+class Allowance(Struct):
+    """Bytes of memory that runs take from and give back."""
+
+    left: int
 
 
 class Resources:
@@ -57,6 +65,7 @@ class Resources:
         self.quotas: defaultdict[tuple[str, str], ModelQuota] = defaultdict(ModelQuota)
         self.wait_for_server = _WAIT_FOR_SERVER
         """The default for runs that do not set `wait_for_server`."""
+        self.item_memory = Allowance(_HELD_ITEMS_BYTES)
         self.shared = SharedContexts(gpus)
         self._n_concurrent = n_concurrent
         self._limits: dict[tuple[object, ...], Limits] = {}

@@ -14,7 +14,7 @@ from engine.running.setup import Setup
 from engine.storage.folder import SavedRun
 from engine.storage.manifest import Manifest
 
-_LOWEST_RELEASED_CAP = 1024  # of the judges in release 0.1, which recorded no caps
+LOWEST_RELEASED_CAP = 1024  # of the judges in release 0.1, which recorded no caps
 
 
 def manifest_for(setup: Setup, folder: Path | None) -> Manifest:
@@ -32,6 +32,7 @@ def manifest_for(setup: Setup, folder: Path | None) -> Manifest:
         if saved.has_calls():
             _refuse_other_extra_body(manifest, earlier, folder)
             manifest.observed, manifest.cap_raised_at = earlier.observed, earlier.cap_raised_at
+            manifest.reads_whole_rows = earlier.reads_whole_rows
             _keep_caps(setup, manifest, saved)
     _note_other_marker(manifest, earlier)
     return manifest
@@ -39,19 +40,19 @@ def manifest_for(setup: Setup, folder: Path | None) -> Manifest:
 
 def as_first_run(benchmark: Benchmark, earlier: Manifest) -> Benchmark:
     """The benchmark with the caps that its folder began with, which the keys of its calls hold."""
-    first = {name: earlier.identity.get(name) for name in _cap_options(benchmark)}
+    first = {name: earlier.identity.get(name) for name in cap_options(benchmark)}
     changed = {name: cap for name, cap in first.items() if cap != getattr(benchmark, name)}
     return replace(benchmark, **changed) if changed else benchmark
 
 
-def _cap_options(benchmark: Benchmark) -> list[str]:
+def cap_options(benchmark: Benchmark) -> list[str]:
     is_chat = isinstance(benchmark, ChatBenchmark)
     return [name for name in (CAP, ANSWERING_CAP) if is_chat and hasattr(benchmark, name)]
 
 
 def _keep_caps(setup: Setup, manifest: Manifest, saved: SavedRun) -> None:
     earlier = saved.manifest
-    for name in _cap_options(setup.benchmark):
+    for name in cap_options(setup.benchmark):
         before, now = earlier.options.get(name), manifest.options.get(name)
         if before != now:
             if not (before and now and now > before):  # a raise that got no reply is not binding
@@ -82,7 +83,7 @@ def _longest_allowed(setup: Setup, name: str, saved: SavedRun) -> int:
         if call.reply and call.model in models
     )
     is_judge = any(member.caps.replaces_preference for member in members)
-    first = saved.manifest.identity.get(name) or (_LOWEST_RELEASED_CAP if is_judge else 0)
+    first = saved.manifest.identity.get(name) or (LOWEST_RELEASED_CAP if is_judge else 0)
     return max(max(caps, default=0), int(first))
 
 
@@ -90,7 +91,7 @@ def _refuse_unless_raised(name: str, now: Any, before: int, saved: SavedRun) -> 
     if now is None or now < before:
         raise InputError(
             f"{saved.path} holds a run whose `{name}` is {before}, not {now}; "
-            "a cap can only be raised there, so use a higher one or another --out"
+            "the limit can only be raised there, so use a higher one or another --out"
         )
 
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from engine.api import options
 from engine.api.benchmark import Benchmark
 from engine.api.contract import require_methods
-from engine.api.records import Artefacts, Item, ItemHeader, Progress, Result, Summary
+from engine.api.records import Artefacts, Item, Progress, Result, Summary
 from engine.calls.batches import collect_earlier_batch
 from engine.calls.billing import Budget
 from engine.calls.control import GRACE, Interrupted
@@ -25,6 +25,7 @@ from engine.errors import EngineError, ItemError, RunStopped
 from engine.running import intake
 from engine.running.answers import SharedAnswers
 from engine.running.evaluation import Evaluator
+from engine.running.intake import Entry, HeldItems
 from engine.running.ports import open_evaluator
 from engine.running.resources import Job, Resources
 from engine.running.resuming import manifest_for
@@ -38,7 +39,6 @@ from engine.tasks import task_group
 from engine.threads import in_thread
 
 Emit = Callable[[Result], Awaitable[None]]
-Entry = tuple[Item[Any], ItemHeader]
 Pending = AsyncGenerator[Entry, None]
 
 _SYNC_EVERY = 1.0
@@ -112,6 +112,7 @@ class RunJob(Job):
         self._has_read_all = False
         self._unsaved: list[Result] = []
         self._unread_results = 0
+        self._held = HeldItems(resources.item_memory)
         self._row_failure: Exception | None = None
 
     async def wait(self) -> None:
@@ -126,6 +127,7 @@ class RunJob(Job):
         self._setup = await in_thread(Setup, self._benchmark, self.resources)
         self._benchmark = self._setup.benchmark
         self._manifest = await in_thread(manifest_for, self._setup, self._out)
+        self._benchmark = intake.reading_as(self._benchmark, self._manifest)
         self._earlier_costs = self._setup.earlier_costs()
         self._budgets = self._setup.budgets(self._group.budget if self._group else None)
         if self._has_summary:
@@ -226,7 +228,8 @@ class RunJob(Job):
     async def _plan(self, stack: ExitStack, selection: Log | None, inputs: Log | None) -> None:
         self._data = Data()
         if intake.can_be_read_twice(self._benchmark):
-            planned = await intake.plan(self._benchmark, self._data, selection, inputs)
+            self._held = held = stack.enter_context(closing(HeldItems(self.resources.item_memory)))
+            planned = await intake.plan(self._benchmark, self._data, selection, inputs, held)
             self._progress.planned = planned
 
     def _open_journal(self, selection: Log | None, inputs: Log | None, stack: ExitStack) -> Journal:
@@ -243,7 +246,7 @@ class RunJob(Job):
         return stack.enter_context(closing(journal))
 
     def _spent_in(self, folder: Folder) -> float:
-        return folder.spent(self._earlier_costs.add) if self._budgets else 0.0
+        return self._earlier_costs.spent_in(folder) if self._budgets else 0.0
 
     def _add_spent(self, dollars: float) -> None:
         self._earlier_costs.charge(self._budgets, dollars)
@@ -252,6 +255,7 @@ class RunJob(Job):
         self._manifest.revisions = self._data.revisions
         self._manifest.skipped = dict(self._data.skipped)
         self._manifest.layouts = list(self._data._layouts)
+        self._manifest.unshown = sorted(self._data._unshown)
 
     async def _execute(self, context: RunContext) -> None:
         self._progress._start()
@@ -318,9 +322,10 @@ class RunJob(Job):
         data = Data() if is_planned else self._data
         if seen is not None:
             data._on_skip = self._journal.keep_skipped
-        async with aclosing(self._items(data)) as items:
-            async for item in items:
-                head = intake.header_of(item)
+        held = self._held
+        entries = held.read() if held.entries else intake.with_headers(self._items(data))
+        async with aclosing(entries):
+            async for item, head in entries:
                 if seen is not None:
                     seen.add(item)
                     self._journal.select(head)
@@ -403,29 +408,15 @@ class RunJob(Job):
             return None
         self._note_data()
         rows_left = self._progress.planned is None and not self._has_read_all
+        are_as_read = self._held.entries and self._benchmark._leaves_items_unchanged
         return conclude(
             self._benchmark,
             self._manifest,
             self._journal,
             rows_left=rows_left,
             is_fresh=self._journal.began_empty,
+            items=self._held.items if are_as_read else None,
         )
-
-
-def job_for(
-    benchmark: Benchmark,
-    resources: Resources,
-    out: Path | None,
-    *,
-    emit: Emit | None = None,
-    group: Group | None = None,
-) -> RunJob:
-    kind = RunJob
-    if isinstance(benchmark, Benchmark) and intake.is_shuffled(benchmark):
-        from engine.running.stopping.jobs import RuledJob, ShuffledJob
-
-        kind = RuledJob if intake.has_rule(benchmark) else ShuffledJob
-    return kind(benchmark, resources, out, emit=emit, group=group)
 
 
 async def _hold(semaphore: anyio.Semaphore, stack: ExitStack) -> None:

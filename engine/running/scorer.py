@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from engine.api import options
 from engine.api.benchmark import Benchmark
+from engine.api.contract import check_benchmark
 from engine.api.records import Item, ItemHeader, Result, failed
 from engine.calls.billing import Budget
 from engine.datasets.rows import Data
@@ -75,11 +76,13 @@ class ScorerJob(Job):
         super().__init__(resources)
         if not isinstance(benchmark, Benchmark):
             raise InputError(f"expected a benchmark with its options, not {benchmark!r}")
+        check_benchmark(benchmark)
         if benchmark.dataset is not options.fields(type(benchmark))["dataset"].default:
             raise InputError("a scorer is given its rows by `score`, so leave out `dataset`")
         if intake.has_rule(benchmark):
             raise InputError("a scorer scores every row, so leave out `precision` and the gates")
         self._benchmark = replace(benchmark, dataset=_CurrentRow(), limit=None)
+        self._columns = options.inherited(benchmark, Benchmark, "columns")
         self._shared_budget = shared_budget
         self._is_open = False
         self._calls: set[anyio.CancelScope] = set()
@@ -121,16 +124,18 @@ class ScorerJob(Job):
     async def score(self, rows: Iterable[Row]) -> list[Result]:
         if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
             raise InputError(f"`score` takes a list of rows, not {type(rows).__name__}")
-        return await self._call(self._score, rows)
+        return await self._call(anyio.CancelScope(), self._score, rows)
 
-    async def _call(self, work: Callable[..., Awaitable[T]], *arguments: Any) -> T:
-        """Use the open ports. A stop, or the scorer's closing, ends the work with `RunStopped`."""
+    async def _call(
+        self, scope: anyio.CancelScope, work: Callable[..., Awaitable[T]], *arguments: Any
+    ) -> T:
+        """Use the open ports. A stop or the scorer's closing cancels `scope`, and is raised."""
         while self.control.cause and self._is_open and not self.is_closed:
             await self._changed.wait()
         if self._is_open and not self.is_closed:
             self.resources.check_loop()
             limiter = engine_limiter.set(self.resources.short_threads)
-            self._calls.add(scope := anyio.CancelScope())
+            self._calls.add(scope)
             try:
                 with scope:
                     return await work(*arguments)
@@ -166,8 +171,9 @@ class ScorerJob(Job):
     async def _read(self, row: Row, number: int) -> Item[Any] | Result:
         """The row's item, or an error result if the benchmark leaves the row out."""
         data, token = Data(first_row=number), _current_row.set(row)
+        data._rename(self._columns)
         try:
-            async with aclosing(intake.read_items(self._benchmark, data)) as read:
+            async with aclosing(self._benchmark.items(data)) as read:  # type: ignore[type-var]
                 items = [item async for item in read]
         finally:
             _current_row.reset(token)
@@ -184,7 +190,7 @@ class ScorerJob(Job):
         """A stop ends the calls under way. Later ones try again, as the server may be back."""
         while True:
             await self.control.wait_until_stopped()
-            if self._calls:
+            if self._has_rows_in_hand():
                 await anyio.sleep(_TO_SCORE_THE_LAST_REPLIES)
             if self.is_closed:
                 return
@@ -193,6 +199,9 @@ class ScorerJob(Job):
                 return
             self.control.resume()
             self._changed.notify()
+
+    def _has_rows_in_hand(self) -> bool:
+        return bool(self._calls)
 
     async def _end_calls(self) -> None:
         self._changed.notify()

@@ -88,6 +88,7 @@ class Setup:
             endpoints={member.name: [member.endpoint] for member in self.members},
             extra_bodies=variants if any(variants) else [],
             default_cap=DEFAULT_CAP,
+            reads_whole_rows=True,
         )
 
     def budgets(self, of_sweep: Budget | None = None) -> list[Budget]:
@@ -170,6 +171,7 @@ class RunContext(Struct, frozen=True, kw_only=True):
 
     def billing(self, member: Member) -> Billing:
         return Billing(
+            member.name,
             member.price,
             self.budgets,
             self.journal.add_reservation,

@@ -2,9 +2,10 @@
 
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
@@ -12,7 +13,7 @@ from engine.api import options
 from engine.api.benchmark import Benchmark, FinishedRun
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.contract import checked_scores
-from engine.api.records import FREE, Counts, Decision, Estimate, Result, Summary
+from engine.api.records import FREE, Counts, Decision, Estimate, Item, Result, Summary
 from engine.calls.caps import SMALLER_CAP
 from engine.calls.faults import SYSTEM_ROLE
 from engine.errors import RunStopped
@@ -60,8 +61,12 @@ def conclude(
     *,
     rows_left: bool = False,
     is_fresh: bool = False,
+    items: Callable[[], Iterator[Item[Any]]] | None = None,
 ) -> Summary:
-    """Summarise, save, and let the benchmark write its own files. Call it in a worker thread."""
+    """Summarise, save, and let the benchmark write its own files. Call it in a worker thread.
+
+    `items` gives the run's items, if they are not to be read from its data.
+    """
     journal.sync()
     folder = journal.path if isinstance(journal, Folder) else None
     kind = FreshResults if is_fresh else Results
@@ -70,9 +75,9 @@ def conclude(
         if folder:
             replace_json(folder / "run.json", manifest)
             replace_json(folder / "summary.json", summary)
-        items = partial(intake.items_in_thread, benchmark)
-        if manifest.decision or intake.is_shuffled(benchmark):
+        if items is None and (manifest.decision or intake.is_shuffled(benchmark)):
             items = partial(intake.sampled_in_thread, benchmark, journal.selection)
+        items = items or partial(intake.items_in_thread, benchmark)
         try:
             _write_own_files(benchmark, FinishedRun(folder, summary, results, items))
         except RunStopped as stopped:
@@ -142,13 +147,18 @@ def _look_alikes(subsets: Iterable[str]) -> Iterator[str]:
 def _notes(manifest: Manifest) -> Iterator[str]:
     if manifest.layouts:
         yield f"The rows were read as {'; and as '.join(manifest.layouts)}."
+    if manifest.unshown:
+        yield (
+            "This folder was begun by release 0.1, and keeps its reading of the rows, which does "
+            f"not show the model {', '.join(manifest.unshown)}. A new --out would show everything."
+        )
     for model, parameters in manifest.dropped.items():
         if names := " and ".join(
             name for name in parameters if name not in (SYSTEM_ROLE, SMALLER_CAP)
         ):
             yield f"{model} was asked without the default {names}, which it refuses."
         if SMALLER_CAP in parameters:
-            yield f"{model} has no room for the default max_tokens, so it got a cap that fits."
+            yield f"{model} has no room for the default max_tokens, so it got a limit that fits."
         if SYSTEM_ROLE in parameters:
             yield f"{model} refuses the system role, so the system prompt began the user's turn."
     for observed in manifest.observed.values():

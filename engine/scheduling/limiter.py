@@ -7,7 +7,9 @@ from time import monotonic
 
 import anyio
 
-from engine.scheduling.rates import AdaptiveRate, AnnouncedQuota, ConcurrencyLimit, Rate
+from engine.scheduling.adaptive_rate import AdaptiveRate
+from engine.scheduling.concurrency import ConcurrencyLimit
+from engine.scheduling.rates import AnnouncedQuota, Rate
 from engine.scheduling.slots import Share
 from engine.tasks import Notifier
 
@@ -62,6 +64,15 @@ class RateLimiter:
         """How much of their `tokens` recent calls used. Replies seldom come near a large cap."""
         self._replies = 0
 
+    def enter_at_once(self, tokens: int) -> float | None:
+        """As `enter`, but `None` where that might wait. Most requests need nothing more."""
+        if self._caps or self.is_held_up or self.quota.is_held_up:
+            return None
+        if not (self._is_ready(tokens, now := monotonic()) and self.share.try_acquire()):
+            return None
+        self._take(tokens, now)
+        return now
+
     async def enter(self, tokens: int) -> float:
         """Wait for a turn and a slot, and return the time. Call `leave` afterwards."""
         quota = self.quota
@@ -112,13 +123,12 @@ class RateLimiter:
             self._share_used += (used / tokens - self._share_used) / self._replies
 
     async def _try(self, tokens: int) -> float | None:
-        if not self._is_ready(tokens, now := monotonic()):
+        if not self._is_ready(tokens, monotonic()):
             return None
-        if self._caps or not self.share.try_acquire():
-            await self._occupy()
-            if not self._is_ready(tokens, now := monotonic()):  # a rate was used up meanwhile
-                self._release()
-                return None
+        await self._occupy()
+        if not self._is_ready(tokens, now := monotonic()):  # a rate was used up meanwhile
+            self._release()
+            return None
         self._take(tokens, now)
         return now
 

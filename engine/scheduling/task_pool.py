@@ -1,5 +1,6 @@
 """The tasks that evaluate a run's items."""
 
+import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
@@ -51,9 +52,14 @@ class TaskPool:
 
     async def _work_on(self, item: Any) -> None:
         try:
-            await self._work(item)
-            while self._backlog and self._tasks - self._backing_off <= self.size:
-                await self._work(self._take())
+            while True:
+                await self._work(item)
+                # Ending all of a turn's items before beginning others keeps less code in use at a
+                # time, so more of it stays in the processor's caches.
+                await asyncio.sleep(0)
+                if not self._backlog or self._tasks - self._backing_off > self.size:
+                    return
+                item = self._take()
         finally:
             self._tasks -= 1
 

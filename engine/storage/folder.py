@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, Self
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.api.models import ChatRequest
@@ -21,12 +20,20 @@ from engine.api.records import Artefacts, Item, ItemHeader, Result, Summary, Usa
 from engine.datasets.rows import Row
 from engine.errors import InputError, ItemError, RunStopped, describe
 from engine.files import check_writable
-from engine.storage.inputs import INPUTS, REQUESTS, InputWriter, RequestWriter, warn_not_kept
+from engine.storage.inputs import (
+    INPUTS,
+    REQUESTS,
+    InputWriter,
+    RequestWriter,
+    unchanged_data,
+    warn_not_kept,
+)
 from engine.storage.journal import (
     BatchEntry,
     Call,
     CallCost,
     Outdated,
+    Reserved,
     Results,
     TemporaryJournal,
     index_calls,
@@ -49,12 +56,6 @@ _BAD_NAME = (
     errno.EINVAL,
     errno.ELOOP,
 )
-
-
-class _Reserved(Struct):
-    """A line of `reservations.jsonl`. A negative one gives back what an earlier one took."""
-
-    dollars: float
 
 
 class Folder(TemporaryJournal):
@@ -120,13 +121,13 @@ class Folder(TemporaryJournal):
 
     def keep_requests(self, item: Item[Any], head: ItemHeader) -> None:
         if REQUESTS in self._logs:
-            self._requests.save_soon(head, item.data)
+            self._requests.save_soon(head, unchanged_data(item, head))
 
     def add_call(self, call: Call) -> None:
         self._calls.append(call)
 
-    def add_reservation(self, dollars: float) -> None:
-        self.log("reservations.jsonl").append(_Reserved(dollars))
+    def add_reservation(self, line: Reserved) -> None:
+        self.log("reservations.jsonl").append(line)
 
     def add_batch(self, entry: BatchEntry) -> None:
         self.log("batches.jsonl").append(entry)
@@ -135,7 +136,7 @@ class Folder(TemporaryJournal):
         """The batches that were submitted, or may have been, and never collected."""
         batches: dict[str, BatchEntry] = {}
         if self._size("batches.jsonl"):
-            for entry, _, _ in self.log("batches.jsonl").scan(BatchEntry):
+            for entry in self.log("batches.jsonl").records(BatchEntry):
                 earlier = batches.pop(entry.tag, entry)
                 if not entry.closed:
                     batches[entry.tag] = replace(entry, keys=earlier.keys, caps=earlier.caps)
@@ -170,10 +171,14 @@ class Folder(TemporaryJournal):
     def save_manifest(self) -> None:
         replace_json(self.path / "run.json", self.manifest)
 
+    def reservations(self) -> Iterator[Reserved]:
+        if self._size("reservations.jsonl"):
+            yield from self.log("reservations.jsonl").records(Reserved)
+
     def spent(self, cost_of: Callable[[str, Usage], float]) -> float:
         """Dollars that the run has paid so far, or reserved and never accounted for."""
         paid = math.fsum(batch.reserved for batch in self.open_batches())
-        for call, _, _ in self._calls.scan(CallCost):
+        for call in self._calls.records(CallCost):
             if call.reply:
                 paid += cost_of(call.model, call.reply.usage)
         return paid + self._reserved()
@@ -181,6 +186,10 @@ class Folder(TemporaryJournal):
     def sync(self) -> None:
         for log in list(self._logs.values()):
             log.sync()
+
+    def narrow(self, selection: Log) -> None:
+        replace_file(self.path / "items.jsonl", selection.blocks())
+        self.selection = self._open.enter_context(closing(selection))
 
     def close(self) -> None:
         self._open.close()
@@ -262,10 +271,7 @@ class Folder(TemporaryJournal):
 
     def _reserved(self) -> float:
         """Dollars that were reserved and never accounted for."""
-        if not self._size("reservations.jsonl"):
-            return 0.0
-        reservations = self.log("reservations.jsonl").scan(_Reserved)
-        return max(0.0, math.fsum(line.dollars for line, _, _ in reservations))
+        return max(0.0, math.fsum(line.dollars for line in self.reservations()))
 
     def _size(self, name: str) -> int:
         path = self.path / name
@@ -346,7 +352,7 @@ class SavedRun:
         return any(file.exists() and file.stat().st_size for file in files)
 
     def scan_calls(self) -> Iterator[Call]:
-        return (call for call, _, _ in self._log("calls.jsonl").scan(Call))
+        return self._log("calls.jsonl").records(Call)
 
     def outdated(self, manifest: Manifest) -> Outdated:
         return Outdated(manifest, self._log("calls.jsonl"))

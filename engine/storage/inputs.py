@@ -16,10 +16,11 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
+from engine.api.contract import fingerprint_of
 from engine.api.models import ChatRequest, Message
 from engine.api.records import Item, ItemHeader
 from engine.datasets.rows import Row, as_json_values, as_plain
-from engine.errors import RunStopped
+from engine.errors import InputError, RunStopped
 from engine.storage.log import Log
 from engine.text import encodable
 
@@ -41,6 +42,7 @@ _decode = msgspec.json.Decoder().decode
 Piece: TypeAlias = str | int | Sequence[int]
 """A text itself; or the offset of the line of this file that holds it; or the number of a long
 text of the row or the data, followed by a start and an end if only that part of it is meant."""
+_Asked: TypeAlias = tuple[str, ChatRequest, list[Message]]
 
 
 class KeptInput(Struct, omit_defaults=True, gc=False):
@@ -73,6 +75,18 @@ class KeptRequests(Struct, gc=False):
     requests: list[KeptRequest]
 
 
+class Key(Struct, gc=False):
+    """The start of a line about an item, in any of a run's files."""
+
+    id: str
+    attempt: int = 1
+    input: str = ""
+
+
+def key_of(line: Any) -> str:
+    return f"{line.attempt}:{line.input}"
+
+
 class _Writer:
     """Appends lines to a log. A text is written again only once it has been forgotten."""
 
@@ -92,7 +106,8 @@ class _Writer:
 
     def _append(self, record: object) -> int:
         offset = self._log.size + len(self._buffer)
-        self._buffer += _encode(record) + b"\n"
+        self._buffer += _encode(record)
+        self._buffer += b"\n"
         return offset
 
     def _stored(self, text: str) -> Piece:
@@ -137,9 +152,8 @@ class InputWriter(_Writer):
     def add(self, item: Item[Any], head: ItemHeader, row: Row[Any] | None) -> None:
         """`row` is the one last read, which is the item's unless their origins differ."""
         self._take(row if row and (item.origin or row.origin).startswith(row.origin) else None)
-        data = [_plain(item.data)]
-        self._refer(data, enumerate(data))
-        self._add_line(KeptInput(head.id, head.attempt, head.input, data=data[0]))
+        data = self._with_references(_plain(item.data))
+        self._add_line(KeptInput(head.id, head.attempt, head.input, data=data))
 
     def add_skipped(self, row: Row[Any], reason: str) -> None:
         if row is not self._row:
@@ -149,20 +163,23 @@ class InputWriter(_Writer):
     def _take(self, row: Row[Any] | None) -> None:
         if row is not self._row:
             self._row = row
-            self._row_json, fields = _as_json(row.source) if row else (b"", None)
+            self._row_json, fields = _as_json(row._source) if row else (b"", None)
             self._texts = long_texts(fields)
 
-    def _refer(self, container: Any, entries: Iterable[tuple[Any, Any]]) -> None:
+    def _with_references(self, data: Any) -> Any:
         """Put a reference in the place of each long text."""
-        for place, value in entries:
-            if (kind := type(value)) is str:
-                if len(value) >= _LONG:
-                    container[place] = {_REFERENCE: self._find(value)}
-            elif kind is dict:
-                self._refer(value, value.items())
-            elif kind is list or kind is tuple:
-                container[place] = value = list(value)
-                self._refer(value, enumerate(value))
+        containers: list[Any] = [root := [data]]
+        for each in containers:
+            for place, value in each.items() if type(each) is dict else enumerate(each):
+                if (kind := type(value)) is str:
+                    if len(value) >= _LONG:
+                        each[place] = {_REFERENCE: self._find(value)}
+                elif kind is dict or kind is list:
+                    containers.append(value)
+                elif kind is tuple:
+                    each[place] = value = list(value)
+                    containers.append(value)
+        return root[0]
 
     def _find(self, text: str) -> Piece:
         if text in self._texts:
@@ -187,13 +204,13 @@ class RequestWriter(_Writer):
 
     def __init__(self, log: Log) -> None:
         super().__init__(log)
-        self._asked: dict[tuple[str, int], dict[str, tuple[str, ChatRequest]]] = {}
+        self._asked: dict[tuple[str, int], dict[str, _Asked]] = {}
         self._wordings: dict[str, list[Piece]] = {}
         self._evaluated: list[tuple[ItemHeader, object]] = []
 
     def note(self, item: ItemHeader, key: str, model: str, request: ChatRequest) -> None:
         # A benchmark may go on to add turns to the same list.
-        sent = model, replace(request, messages=[*request.messages])
+        sent = model, request, [*request.messages]
         self._asked.setdefault((item.id, item.attempt), {})[key] = sent
 
     def save(self, item: ItemHeader, data: object) -> None:
@@ -219,8 +236,8 @@ class RequestWriter(_Writer):
             return
         texts = long_texts(_plain(data))[:_MOST_SEARCHED]
         requests = []
-        for key, (model, request) in asked.items():
-            messages = [self._message(message, texts) for message in request.messages]
+        for key, (model, request, turns) in asked.items():
+            messages = [self._message(message, texts) for message in turns]
             requests.append(KeptRequest(key, model, messages, replace(request, messages=())))
         self._append(KeptRequests(item.id, item.attempt, item.input, requests))
 
@@ -230,13 +247,13 @@ class RequestWriter(_Writer):
         if known := self._wordings.get(content):
             return message.role, known
         pieces: list[Piece] = []
-        done = 0
+        done, wordings = 0, self._wordings
         for start, end, number in _occurrences(texts, content):
             if start >= done:
-                pieces += self._wording(content[done:start])
+                pieces += wordings.get(between := content[done:start]) or self._wording(between)
                 pieces.append([number])
                 done = end
-        return message.role, pieces + self._wording(content[done:])
+        return message.role, pieces + (wordings.get(rest := content[done:]) or self._wording(rest))
 
     def _wording(self, text: str) -> list[Piece]:
         """Text between the item's own mostly recurs. Where it does not, most paragraphs do."""
@@ -249,6 +266,16 @@ class RequestWriter(_Writer):
     def _forget(self) -> None:
         super()._forget()
         self._wordings.clear()
+
+
+def unchanged_data(item: Item[Any], head: ItemHeader) -> object:
+    """The data for requests to refer to. There is none if `evaluate` has changed what was kept."""
+    if isinstance(item.data, Struct) and item.data.__struct_config__.frozen:
+        return item.data
+    with suppress(InputError):
+        if fingerprint_of(item)[0] == head.input:
+            return item.data
+    return None
 
 
 def warn_not_kept(error: RunStopped) -> None:
@@ -282,16 +309,16 @@ def _as_json(source: str | Mapping[str, Any]) -> tuple[bytes, Any]:
     return line, _decode(line)
 
 
-def long_texts(value: object) -> list[str]:
+def long_texts(value: Any) -> list[str]:
     """The long strings in a JSON value, from the outermost in."""
     texts, values = [], [value]
     for each in values:
-        if type(each) is str:
+        if (kind := type(each)) is str:
             if len(each) >= _LONG:
                 texts.append(each)
-        elif type(each) is dict:
+        elif kind is dict:
             values += each.values()
-        elif type(each) is list or type(each) is tuple:
+        elif kind is list or kind is tuple:
             values += each
     return texts
 

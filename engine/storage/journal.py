@@ -1,6 +1,7 @@
 """The record of a run's items, calls and results."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from operator import attrgetter
 from typing import Any
 
@@ -13,7 +14,7 @@ from engine.datasets.rows import Row
 from engine.storage.log import Index, Log
 from engine.storage.manifest import Manifest, Observed
 
-_MOST_EARLY = 2048
+_MOST_EARLY = 8192
 """How many results may be held in memory while one that was slower is looked for."""
 
 
@@ -30,6 +31,15 @@ class Call(Struct, frozen=True, omit_defaults=True):
     detail: dict[str, Any] = {}
     max_tokens: int | None = None
     """The cap that the reply was asked for with."""
+
+
+class Reserved(Struct, frozen=True, omit_defaults=True, gc=False):
+    """A line of `reservations.jsonl`. A negative one gives back what an earlier one took."""
+
+    dollars: float
+    model: str = ""
+    reply: float = 0.0
+    """What a reply at the call's cap costs. Release 0.1 recorded only `dollars`."""
 
 
 class BatchEntry(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -75,12 +85,13 @@ class Results:
         self._index = Index(results, Result, ItemHeader, item_key)
 
     def __iter__(self) -> Iterator[Result]:
-        for item, _, _ in self._selection.scan(ItemHeader):
+        for item in self._selection.records(ItemHeader):
             yield self.get(item) or not_run(item)
 
-    def note(self, result: Result, start: int, length: int) -> None:
-        """Take in a result that was appended since this was made."""
-        self._index.add(item_key(result), start, length)
+    def note(self, results: Iterable[Result], lengths: Sequence[int], start: int) -> None:
+        """Take in results that were appended since this was made, from the offset `start`."""
+        starts = accumulate(lengths, initial=start)
+        self._index.extend(zip(map(item_key, results), starts, lengths, strict=False))
 
     def get(self, item: ItemHeader) -> Result | None:
         """The item's last result, if that was for the same input."""
@@ -104,11 +115,11 @@ class FreshResults:
         self._indexed: Results | None = None
 
     def __iter__(self) -> Iterator[Result]:
-        lines, early = self._results.scan(Result), dict[tuple[str, int], Result]()
-        for item, _, _ in self._selection.scan(ItemHeader):
+        lines, early = self._results.records(Result), dict[tuple[str, int], Result]()
+        for item in self._selection.records(ItemHeader):
             key = (item.id, item.attempt)
             while key not in early and len(early) < _MOST_EARLY and (line := next(lines, None)):
-                early[line[0].id, line[0].attempt] = line[0]
+                early[line.id, line.attempt] = line
             result = early.pop(key, None)
             if result is None and len(early) >= _MOST_EARLY:
                 self._indexed = self._indexed or Results(self._selection, self._results)
@@ -128,7 +139,7 @@ class Outdated:
         self._marker_changed_at = manifest.marker_changed_at or -1.0
         self._cut_off = {
             (call.id, call.attempt)
-            for call, _, _ in (calls.scan(Call) if manifest.cap_raised_at else ())
+            for call in (calls.records(Call) if manifest.cap_raised_at else ())
             if call.reply and (call.reply.finish == "length" or not call.reply.answer)
         }
 
@@ -176,7 +187,7 @@ class Journal:
     def add_artefacts(self, artefacts: Artefacts) -> None:
         """Save an item's files. This blocks, so call it off the event loop."""
 
-    def add_reservation(self, dollars: float) -> None:
+    def add_reservation(self, line: Reserved) -> None:
         pass
 
     def add_batch(self, entry: BatchEntry) -> None:
@@ -211,6 +222,11 @@ class TemporaryJournal(Journal):
 
     def select(self, item: ItemHeader) -> None:
         self.selection.append(item)
+
+    def narrow(self, selection: Log) -> None:
+        """Take a part of the selection in its place. The journal will close it."""
+        self.selection.close()
+        self.selection = selection
 
     def add_result(self, result: Result) -> None:
         self.results.append(result)

@@ -17,6 +17,7 @@ from engine.text import encodable
 T = TypeVar("T")
 
 _BLOCK = 2**20
+_CACHED_PART = 2**16  # its records are used before they leave the processor's cache
 _encode = msgspec.json.Encoder().encode
 _encode_lines = msgspec.json.Encoder().encode_lines
 
@@ -100,9 +101,22 @@ class Log:
             length *= 8
         return start.partition(b"\n")[0]
 
-    def blocks(self) -> Iterable[bytes]:
+    def blocks(self, length: int = _BLOCK) -> Iterable[bytes]:
         size = self.size
-        return (self.read(start, min(_BLOCK, size - start)) for start in range(0, size, _BLOCK))
+        return (self.read(start, min(length, size - start)) for start in range(0, size, length))
+
+    def records(self, kind: type[T]) -> Iterator[T]:
+        """As `scan`, without the offsets, which lets many lines be decoded in one call."""
+        decoder, rest = msgspec.json.Decoder(kind), bytearray()
+        # The reads stay large. A thread that gives up the GIL every millisecond, only to take it
+        # back at once, is never asked to hand it over, and so stalls the event loop.
+        for block in self.blocks():
+            for start in range(0, len(block), _CACHED_PART):
+                part = block[start : start + _CACHED_PART]
+                if end := part.rfind(b"\n") + 1:
+                    yield from _whole_records(decoder, rest + memoryview(part)[:end])
+                    rest.clear()
+                rest += part[end:]
 
     def scan(self, kind: type[T]) -> Iterator[tuple[T, int, int]]:
         """Each record, with its offset and length.
@@ -133,6 +147,16 @@ class Log:
                 return start + newline + 1
             end = start
         return 0
+
+
+def _whole_records(decoder: "msgspec.json.Decoder[T]", lines: bytearray) -> list[T]:
+    with suppress(msgspec.DecodeError, UnicodeError):
+        return decoder.decode_lines(lines)
+    records = []
+    for line in lines.split(b"\n"):
+        with suppress(msgspec.DecodeError, UnicodeError):
+            records.append(decoder.decode(line))
+    return records
 
 
 def replace_file(path: Path, blocks: Iterable[bytes], *, sync: bool = True) -> None:
@@ -198,11 +222,11 @@ class Index(Generic[T]):
         count: int = self._db.execute("SELECT count(*) FROM line").fetchone()[0]
         return count
 
-    def add(self, key: str, start: int, length: int) -> None:
-        """Take in a record that was appended since."""
+    def extend(self, lines: Iterable[tuple[str, int, int]]) -> None:
+        """Take in records that were appended since, each as its key, offset and length."""
         self._is_empty = False
         with filling():
-            self._db.execute("REPLACE INTO line VALUES (?, ?, ?)", (key, start, length))
+            self._db.executemany("REPLACE INTO line VALUES (?, ?, ?)", lines)
 
     def get(self, key: str) -> T | None:
         if self._is_empty:

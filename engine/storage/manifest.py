@@ -1,6 +1,7 @@
 """`run.json`: what a run is, and whether a command that names its folder is the same run."""
 
 import platform
+import re
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,10 @@ class Manifest(Struct, kw_only=True):
     skipped: dict[str, int] = {}
     layouts: list[str] = []
     """How the rows were understood, where that is not the benchmark's own layout."""
+    reads_whole_rows: bool = False
+    """False if release 0.1 began the run. It showed a model less of some rows than we do."""
+    unshown: list[str] = []
+    """What is left out of the rows for that reason."""
     versions: dict[str, str] = {}
     cheapest_first: list[int] = []
     """The numbers of several chat models in the order of their prices, which a replay needs."""
@@ -66,8 +71,9 @@ class Manifest(Struct, kw_only=True):
         # Only names that both know: a later release may add an option.
         for name in now:
             if name in before and before[name] != now[name]:
+                change = _change(name, before[name], now[name])
                 raise InputError(
-                    f"{folder} holds a run whose `{name}` is {before[name]!r}, not {now[name]!r}; "
+                    f"{folder} holds a run whose `{name}` is {change}; "
                     "use another --out, or the same options"
                 )
         self.dropped = earlier.dropped
@@ -96,3 +102,10 @@ def read_manifest(folder: Path) -> Manifest:
 
 def versions() -> dict[str, str]:
     return {"async-eval-engine": version("async-eval-engine"), "python": platform.python_version()}
+
+
+def _change(name: str, before: object, now: object) -> str:
+    """The built-in judges record only a digest of their prompt, which tells a user nothing."""
+    if name == "prompt" and re.fullmatch("[0-9a-f]{32}", str(before)):
+        return "worded differently, as after a change to its template"
+    return f"{before!r}, not {now!r}"

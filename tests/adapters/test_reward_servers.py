@@ -136,3 +136,15 @@ def test_a_server_that_applies_no_template_is_sent_what_a_local_model_reads(serv
     assert tiny.ids_of(short, "chosen") in sent
     assert [tiny.BOS, *tiny.ids_of(long, "chosen")[-59:]] in sent
     assert [result.detail.get("truncated") for result in results] == [True, None]
+
+
+def test_a_server_that_takes_no_tokens_is_sent_the_text_that_is_left_after_the_cut():
+    tiny.import_transformers()
+    tokens = tiny.tokenizer()
+    tokens.save_pretrained("tokenizer")
+    long = {**tiny.PAIRS[1], "prompt": "Why? " * 20}
+    with RewardServer("/predict", tei) as server:
+        [result] = run(server, [long], tokenizer="tokenizer", preset="run_rm", max_length=60)
+    sent = [tokens.encode(body["inputs"]) for body in server.bodies]
+    assert [tiny.BOS, *tiny.ids_of(long, "chosen")[-59:]] in sent
+    assert result.detail["truncated"]

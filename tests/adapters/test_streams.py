@@ -138,6 +138,7 @@ def test_events_are_read_however_they_are_spelt_and_split(spell):
         ("openai-responses", [typed("error", code="server_error", message="sorry")]),
     ],
 )
+@pytest.mark.virtual_time
 async def test_part_of_a_reply_is_never_taken_for_the_whole(provider, api, broken):
     replies = [broken, EVENTS[api](["whole"])]
     provider.respond = lambda body: streamed(replies.pop(0))
@@ -145,6 +146,7 @@ async def test_part_of_a_reply_is_never_taken_for_the_whole(provider, api, broke
     assert (result.detail["reply"]["text"], len(provider.bodies)) == ("whole", 2)
 
 
+@pytest.mark.virtual_time
 async def test_the_timeout_is_on_silence_and_pings_do_not_renew_it(provider):
     provider.respond = lambda body: streamed(chat_events(["."] * 50), pause=0.05)
     [result] = await ask(provider.url, timeout=2, max_retries=0)
@@ -154,7 +156,48 @@ async def test_the_timeout_is_on_silence_and_pings_do_not_renew_it(provider):
     assert "no reply within 0.3 s" in result.error
 
 
+EMPTY = {
+    "openai": chunk({"content": ""}),
+    "anthropic": typed("content_block_delta", index=0, delta={"type": "text_delta", "text": ""}),
+    "openai-responses": typed("response.output_text.delta", delta=""),
+}
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize("api", EVENTS)
+async def test_only_events_with_words_renew_the_timeout(provider, api):
+    whole = EVENTS[api](["."] * 10)
+    sparse = [each for one in whole for each in (EMPTY[api], one)]
+    provider.respond = lambda body: streamed(sparse, pause=3)
+    [result] = await ask(provider.url, api, timeout=60, max_retries=0)
+    assert result.detail["reply"]["text"] == "." * 10
+    provider.respond = lambda body: streamed(whole[:8] + [EMPTY[api]] * 100 + whole[8:], pause=3)
+    [result] = await ask(provider.url, api, timeout=60, max_retries=0)
+    assert "no reply within 60 s" in result.error
+
+
+BLOCKED = {"code": "invalid_prompt", "message": "Flagged."}
+
+
+@pytest.mark.parametrize(
+    ("before", "usage", "cost"),
+    [
+        ([], None, 0),
+        ([], {"input_tokens": 100, "output_tokens": 900}, None),
+        ([typed("response.output_text.delta", delta="It")], None, None),
+        ([typed("response.output_item.added", item={"type": "reasoning"})], None, None),
+    ],
+)
+async def test_a_response_that_is_blocked_midway_is_not_free(provider, before, usage, cost):
+    failed = {"status": "failed", "error": BLOCKED, "output": [], "usage": usage}
+    events = [response_events([])[0], *before, typed("response.failed", response=failed)]
+    provider.respond = lambda body: streamed(events)
+    [result] = await ask(provider.url, "openai-responses", price="1,10")
+    assert (result.detail["reply"]["finish"], result.usage.cost) == ("refusal", cost)
+
+
 @pytest.mark.parametrize(("max_tokens", "expected"), [(None, [True]), (100, [False, True])])
+@pytest.mark.virtual_time
 async def test_a_long_reply_passes_a_proxy_that_cuts_silent_connections(
     provider, max_tokens, expected
 ):
@@ -184,6 +227,7 @@ async def test_plain_json_answers_any_request(provider, options, expected):
     assert (len(result.detail["reply"]["text"]), was_streamed(provider)) == (50_000, [expected])
 
 
+@pytest.mark.virtual_time
 async def test_a_connection_that_is_held_open_after_the_last_event_is_not_waited_for(provider):
     provider.respond = lambda body: streamed(["".join(chat_events(["4"]))], pause=600)
     [result] = await ask(provider.url)

@@ -2,12 +2,18 @@
 
 import asyncio
 import gzip
+import random
 import shutil
+import socket
 import ssl
 import subprocess
+import sys
+import threading
+import time
 import zlib
 from base64 import b64encode
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 from urllib.parse import urlsplit
 
 import httpx
@@ -24,6 +30,8 @@ from tests.support import engine, need, pairs, write_jsonl
 from tests.support.judging import judge_command
 from tests.support.provider import Provider
 from tests.support.streams import relay
+
+pytestmark = pytest.mark.virtual_time
 
 OK = b"HTTP/1.1 200 OK\r\nX-Mark: 7\r\n"
 WHOLE = OK + b"content-length: 2\r\n\r\nhi"
@@ -174,30 +182,46 @@ async def test_a_reply_that_inflates_past_the_limit_is_refused(transport):
             await transport.post(url, {}, b"{}", 30)
 
 
-@pytest.mark.parametrize(("works_for", "outcome"), [(0, b"hi"), (1.5, "broken")])
-async def test_only_a_request_that_a_closing_connection_never_took_is_sent_again(
-    monkeypatch, works_for, outcome
-):
-    if not works_for:  # however slow the machine is
-        monkeypatch.setattr("adapters.transports.http1._CLOSED_AT_ONCE", 60)
-        monkeypatch.setattr("adapters.transports.http1._RESET_AT_ONCE", 60)
+@pytest.mark.parametrize(
+    ("steps", "outcome"),
+    [
+        ("", b"hi"),
+        ("shut", b"hi"),
+        ("wait", b"hi"),
+        ("wait shut", b"hi"),
+        ("read", "broken"),
+        ("read shut", "broken"),
+    ],
+)
+async def test_only_a_request_that_the_server_cannot_have_read_is_sent_again(steps, outcome):
+    """The server answers one request on each connection, takes the steps, and closes it."""
+    loop = asyncio.get_running_loop()
 
-    async def answer_one(reader, writer):
-        await reader.readuntil(b"{}")
-        writer.write(WHOLE)
-        await reader.read(1)
-        await asyncio.sleep(works_for)
-        writer.close()
+    async def serve(listener):
+        while True:
+            with (await loop.sock_accept(listener))[0] as peer:
+                await loop.sock_recv(peer, 4096)
+                peer.send(WHOLE)
+                if "wait" in steps:
+                    await asyncio.sleep(0.001)
+                if "read" in steps:
+                    await loop.sock_recv(peer, 4096)
+                if "shut" in steps:
+                    peer.shutdown(socket.SHUT_WR)
+                    await asyncio.sleep(0.01)
 
-    async with aclosing(Http1Transport()) as transport:
-        server = await asyncio.start_server(answer_one, "127.0.0.1", 0)
-        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/"
-        await transport.post(url, {}, b"{}", 30)
-        try:
-            assert (await transport.post(url, {}, b"{}", 30)).body == outcome
-        except Fault as fault:
-            assert fault.kind == outcome
-        server.close()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.setblocking(False)
+        server = asyncio.create_task(serve(listener))
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/"
+        async with aclosing(Http1Transport()) as transport:
+            await transport.post(url, {}, b"{}", 30)
+            try:
+                assert (await transport.post(url, {}, b"{}", 30)).body == outcome
+            except Fault as fault:
+                assert fault.kind == outcome
+        server.cancel()
+        await asyncio.wait([server])
 
 
 async def test_waiting_behind_our_own_requests_in_a_servers_queue_is_no_timeout(provider):
@@ -263,6 +287,142 @@ def test_a_self_signed_server_is_reached_directly_or_by_tunnel(
     assert all(f"Basic {b64encode(b'me:p@ss').decode()}" in request for request in requests)
     assert self_signed.headers[0]["authorization"] == f"Basic {b64encode(b'you:pw').decode()}"
     assert "proxy-authorization" not in self_signed.headers[0]
+
+
+@pytest.fixture
+def tls_servers(monkeypatch, tmp_path):
+    """Makes a server that runs `serve(secure)` on one connection, in a thread. Gives its URL."""
+    authority, threads = trustme.CA(), []
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        monkeypatch.delenv(name, raising=False)
+
+    def start(serve, name="127.0.0.1", version=ssl.TLSVersion.TLSv1_3):
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        context.maximum_version = version
+        authority.issue_cert(name).configure_cert(context)
+        listener = socket.create_server(("127.0.0.1", 0))
+
+        def accept():
+            with listener, listener.accept()[0] as raw, suppress(OSError):
+                serve(raw, partial(context.wrap_socket, raw, server_side=True))
+
+        threads.append(threading.Thread(target=accept, daemon=True))
+        url = f"https://127.0.0.1:{listener.getsockname()[1]}/"
+        threads[-1].start()
+        return url
+
+    yield start
+    for thread in threads:
+        thread.join()
+
+
+def post_once(url, body=b"{}", run=asyncio.run):
+    async def post():
+        async with aclosing(Http1Transport()) as transport:
+            return await transport.post(url, {}, body, 30)
+
+    return run(post())
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize("version", [ssl.TLSVersion.TLSv1_2, ssl.TLSVersion.TLSv1_3])
+@pytest.mark.parametrize("says_goodbye", [False, True])
+def test_tls_carries_bodies_of_many_records(tls_servers, run, version, says_goodbye):
+    body = random.Random(0).randbytes(2**20).hex().encode() + b"\n"
+
+    def echo(raw, secure):
+        with secure() as peer, peer.makefile("rb") as request:
+            while request.readline().strip():
+                pass
+            peer.sendall(OK + b"\r\n" + request.readline())
+            if says_goodbye:
+                peer.unwrap()
+
+    assert post_once(tls_servers(echo, version=version), body, run).body == body
+
+
+def damage_a_record(raw, secure):
+    with raw.dup() as below, secure() as peer:
+        peer.recv(4096)
+        below.sendall(b"\x17\3\3\0\x20" + bytes(32))
+        peer.recv(1)
+
+
+@pytest.mark.parametrize(
+    ("serve", "name", "kind", "words"),
+    [
+        (lambda raw, secure: secure().close(), "other.invalid", "unreachable", "not trusted"),
+        (lambda raw, secure: raw.recv(4096), "127.0.0.1", "unreachable", "hung up"),
+        (lambda raw, _: raw.recv(4096) and raw.send(WHOLE), "127.0.0.1", "unreachable", "SSL"),
+        (damage_a_record, "127.0.0.1", "broken", "SSL"),
+    ],
+    ids=["another's name", "hangs up", "plain HTTP", "damaged"],
+)
+def test_a_fault_of_tls_is_named(tls_servers, serve, name, kind, words):
+    with pytest.raises(Fault, match=words) as raised:
+        post_once(tls_servers(serve, name))
+    assert raised.value.kind == kind
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def test_a_request_that_was_read_over_tls_and_dropped_is_not_sent_again(tls_servers, run):
+    def drop_the_second(raw, secure):
+        time.sleep(0.3)  # a slow handshake is not taken for a long way to the server
+        with secure() as peer:
+            peer.recv(4096)
+            peer.send(WHOLE)
+            peer.recv(4096)
+            time.sleep(0.1)
+
+    async def post_twice(url):
+        async with aclosing(Http1Transport()) as transport:
+            for _ in range(2):
+                await transport.post(url, {}, b"{}", 30)
+
+    with pytest.raises(Fault) as raised:
+        run(post_twice(tls_servers(drop_the_second)))
+    assert raised.value.kind == "broken"
+
+
+def test_tls_works_in_a_thread_that_outlives_the_main_one(tls_servers):
+    def answer(raw, secure):
+        with secure() as peer:
+            peer.recv(4096)
+            peer.send(WHOLE)
+
+    script = f"""
+import asyncio, threading
+from adapters.transports.http1 import Http1Transport
+def post():
+    threading.main_thread().join()
+    print(asyncio.run(Http1Transport().post({tls_servers(answer)!r}, {{}}, b"", 30)).body)
+threading.Thread(target=post).start()
+"""
+    ran = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert ran.stdout == "b'hi'\n", ran.stderr
+
+
+def test_a_cancelled_handshake_leaves_no_socket_or_thread(tls_servers):
+    began, closed = threading.Event(), threading.Event()
+
+    def keep_silent(raw, secure):
+        with suppress(ConnectionError):
+            while raw.recv(4096):
+                began.set()
+        closed.set()
+
+    async def cancel():
+        async with aclosing(Http1Transport()) as transport:
+            post = asyncio.create_task(transport.post(tls_servers(keep_silent), {}, b"{}", 30))
+            await asyncio.to_thread(began.wait)
+            post.cancel()
+            assert await asyncio.to_thread(closed.wait, 30)
+
+    before = set(threading.enumerate())
+    asyncio.run(cancel())
+    assert not [t for t in set(threading.enumerate()) - before if t.name.startswith("engine-tls")]
 
 
 async def test_a_socks_proxy_is_used(provider, monkeypatch):

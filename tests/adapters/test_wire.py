@@ -94,6 +94,7 @@ async def test_azure_uses_the_v1_route_and_the_newer_cap(provider, monkeypatch):
     assert provider.bodies[0]["max_completion_tokens"] == 8192
 
 
+@pytest.mark.virtual_time
 async def test_an_ensemble_votes_concurrently_across_providers(provider, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "for openai alone")
     provider.delay = 1

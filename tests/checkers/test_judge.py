@@ -1,3 +1,4 @@
+import asyncio
 import json
 import random
 from pathlib import Path
@@ -10,7 +11,8 @@ from checkers.judging.audit import kappa
 from checkers.judging.template import text_or_file
 from checkers.judging.verdicts import Choices, Scale
 from engine import Completion, Engine, InputError
-from tests.support import engine, read_jsonl
+from tests.support import in_process, read_jsonl
+from tests.support.judges import Scripted
 from tests.support.provider import failure, user_text
 
 SCHEMA = {
@@ -99,6 +101,12 @@ async def test_agreement_and_kappa_of_a_known_table():
     assert values == {"agreement": 0.7, "kappa": 0.4, "share_yes": 0.5, "share_no": 0.5}
 
 
+@pytest.mark.parametrize("cells", [["yy"] * 25 + ["yn"] * 5, ["yn", "ny"], ["yy", "nn"] * 15])
+def test_kappas_interval_always_has_a_width(cells):
+    figure = kappa(lambda: [(verdict, label, None) for verdict, label in cells])
+    assert figure.high - figure.low >= 0.1
+
+
 def test_kappas_interval_covers_the_truth():
     draw, covered = random.Random(0), 0
     for _ in range(400):
@@ -155,12 +163,12 @@ def test_a_server_without_structured_output_is_asked_in_words(provider):
         "-o",
         "run",
     ]
-    assert "without the default json_schema" in engine(*command).stdout
+    assert "without the default json_schema" in in_process(*command).stdout
     assert user_text(provider.bodies[-1]).startswith("Grade: {{ 7 * 7 }}\n\nReply with one JSON")
     assert read_jsonl("run/results.jsonl")[0]["score"] == 1
-    assert engine("rescore", "run").returncode == 0
+    assert in_process("rescore", "run").returncode == 0
     Path("rubric.j2").write_text('Mark: {{ row["the text"] }}')
-    assert "`prompt`" in engine(*command).stderr
+    assert "`prompt`" in in_process(*command).stderr
 
 
 @pytest.mark.parametrize(
@@ -240,7 +248,7 @@ async def test_a_system_message_may_be_a_file_whose_words_may_not_change():
     assert (await run([{"say": ""}], **options)).metrics["score"].value == 1
     assert (await run([{"say": ""}], **options | {"system": "yes"})).metrics["score"].value == 1
     Path("system.txt").write_text("no")
-    with pytest.raises(InputError, match="whose `prompt` is"):
+    with pytest.raises(InputError, match="whose `prompt` is worded differently"):
         await run([{"say": ""}], **options)
 
 
@@ -296,3 +304,21 @@ def test_the_name_of_a_missing_file_is_not_a_system_message(name):
 @pytest.mark.parametrize("text", ["/no_think", "Say yes/no.", "只答是/否", "Strict."])
 def test_a_short_system_message_is_not_a_files_name(text):
     assert text_or_file(text) == text
+
+
+@pytest.mark.parametrize(("keep_inputs", "status"), [(True, 0), (False, 2)])
+def test_rows_given_in_python_are_rescored_from_the_kept_inputs(keep_inputs, status):
+    rows = [{"id": n, "turn": {"role": "user", "content": f"Q{n}"}} for n in range(6)]
+    benchmark = Judge(
+        model=Scripted(lambda text: "Verdict: yes"),
+        dataset=rows,
+        template="{{ turn }}",
+        choices=["yes", "no"],
+        shuffle=True,
+        limit=4,
+        keep_inputs=keep_inputs,
+    )
+    asyncio.run(Engine().run(benchmark, "run"))
+    Path("run/results.jsonl").write_text("")
+    assert in_process("rescore", "run").returncode == status
+    assert [result["score"] for result in read_jsonl("run/results.jsonl")] == [1] * 4 * keep_inputs

@@ -10,7 +10,7 @@ import pytest
 from checkers import Generate, IFEval, Judge, RewardBench, RewardBench2, RewardBenchGen
 from checkers.featurebench.predictions import read_predictions
 from engine import Data, Engine, InputError
-from tests.support import engine, read_jsonl, write_jsonl
+from tests.support import in_process, read_jsonl, write_jsonl
 from tests.support.judges import Scripted, block, run
 
 
@@ -39,6 +39,7 @@ async def conversations(rows, kind=RewardBench, **options):
 
 
 Q, GOOD, BAD = "Name a fruit.", "A ripe pear.", "No."
+PASSAGE = "Pears ripen best when they are off the tree."
 ANSWERS = {"chosen": GOOD, "rejected": BAD}
 WHOLE = {"chosen": [user(Q), assistant(GOOD)], "rejected": [user(Q), assistant(BAD)]}
 A_AND_B = {"question": Q, "response_A": BAD, "response_B": GOOD}
@@ -129,6 +130,26 @@ async def test_each_layout_gives_the_same_pair_and_is_named(layout, row):
         ),
         ({"prompt": "Sum.", "input": [1, 2]}, [("user", "Sum.\n\n[1, 2]")]),
         ({"prompt": Q, "history": "I like pears."}, [("user", f"I like pears.\n\n{Q}")]),
+        ({"prompt": Q, "history": ["Hi.", "Hello."]}, [("user", f"Hi.\n\nHello.\n\n{Q}")]),
+        ({"messages": [user(Q)], "history": ["Hi."]}, [("system", "Hi."), ("user", Q)]),
+        ({"prompt": Q, "history": [[1, 2]], "images": "[]", "image": False}, [("user", Q)]),
+        (
+            {"prompt": Q, "context": [{"role": "admin"}]},
+            [("user", f'[{{"role": "admin"}}]\n\n{Q}')],
+        ),
+        ({"prompt": Q, "system": ["Be", "brief."]}, [("system", "Be\n\nbrief."), ("user", Q)]),
+        (
+            {"prompt": Q, "functions": [{"name": "pick"}]},
+            [("system", '<functions>[{"name": "pick"}]</functions>'), ("user", Q)],
+        ),
+        (
+            {"prompt": Q, "documents": [{"text": PASSAGE}]},
+            [("system", f'<documents>[{{"text": "{PASSAGE}"}}]</documents>'), ("user", Q)],
+        ),
+        ({"prompt": PASSAGE + Q, "documents": [{"text": PASSAGE}]}, [("user", PASSAGE + Q)]),
+        ({"instruction": "Sum.", "input": {"a": 1}}, [("user", 'Sum.\n\n{"a": 1}')]),
+        ({"instruction": "Double.", "input": 7}, [("user", "Double.\n\n7")]),
+        ({"prompt": [{**user(Q), "refusal": False}]}, [("user", Q)]),
         ({"messages": [user(Q)], "context": "One."}, [("system", "One."), ("user", Q)]),
         ({"prompt": Q, "messages": [user(f"One. {Q}")]}, [("user", f"One. {Q}")]),
         (
@@ -144,6 +165,16 @@ async def test_each_layout_gives_the_same_pair_and_is_named(layout, row):
 async def test_the_whole_prompt_is_shown(row, prompt):
     _, seen = await conversations([row | ANSWERS])
     assert seen[0] == [*prompt, ("assistant", GOOD)]
+
+
+@pytest.mark.parametrize("kind", [RewardBench, RewardBench2])
+async def test_a_column_of_text_that_is_not_shown_is_named(kind):
+    rows = [{"prompt": Q, "passage": PASSAGE, "source": "An orchard", **ANSWERS}]
+    summary, _ = await conversations(rows, kind)
+    assert any("leaving out `passage` (" in note for note in summary.notes)
+    summary, seen = await conversations(rows, kind, columns={"context": "passage"})
+    assert PASSAGE in seen[0][0][1]
+    assert not any("leaving out" in note for note in summary.notes)
 
 
 @pytest.mark.parametrize(
@@ -277,9 +308,9 @@ def test_columns_on_the_command_line_reach_rescore():
     Path("rows.csv").write_text("UID,Ask,good,bad\nx,Why?,Because.,No\n")
     names = ["id=uid", "prompt=Ask", "chosen=good", "rejected=bad"]
     command = ["run", "rewardbench", "--model", "baseline/length", "--dataset", "rows.csv"]
-    assert engine(*command, "--columns", *names, "--out", "run").returncode == 0
+    assert in_process(*command, "--columns", *names, "--out", "run").returncode == 0
     assert [(r["id"], r["score"]) for r in read_jsonl("run/results.jsonl")] == [("default/x", 1)]
-    assert engine("rescore", "run").returncode == 0
+    assert in_process("rescore", "run").returncode == 0
 
 
 async def test_a_header_is_matched_in_any_case_and_repeated_as_written():

@@ -10,7 +10,7 @@ import pytest
 from checkers import Judge, RewardBenchGen
 from checkers.judging.panel import ask_until_settled, decide
 from engine import Engine, InputError
-from tests.support import engine, pairs, write_jsonl
+from tests.support import in_process, pairs, write_jsonl
 from tests.support.judges import Scripted, run
 
 
@@ -73,7 +73,7 @@ def test_the_dearest_is_asked_last_and_a_rescore_knows_it(provider, monkeypatch)
     provider.respond = lambda body: "Verdict: yes"
     monkeypatch.setenv("OPENAI_BASE_URL", provider.url)
     dear, *cheaper = "gpt-4.1", "gpt-4.1-nano", "gpt-4.1-mini"
-    finished = engine(
+    finished = in_process(
         *(
             "run",
             "judge",
@@ -86,7 +86,7 @@ def test_the_dearest_is_asked_last_and_a_rescore_knows_it(provider, monkeypatch)
     )
     assert finished.returncode == 0, finished.stderr
     assert Counter(body["model"] for body in provider.bodies) == dict.fromkeys(cheaper, 4)
-    rescored = engine("rescore", "run", "--json")
+    rescored = in_process("rescore", "run", "--json")
     assert rescored.returncode == 0 and json.loads(rescored.stdout) == json.loads(finished.stdout)
 
 

@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import jinja2
 import pytest
 
 from checkers import Judge
@@ -95,8 +96,7 @@ def nested(part, **more):
         ({"schema": nested({"pattern": "(a"})}, "not a JSON schema"),
         ({"schema": {"type": "array", "items": SCORE}}, "must describe an object"),
         ({"template": "{{ row.values }}"}, r'is a method; write \["values"\]'),
-        ({"template": "{% if not say %}{{ say | uper }}{% endif %}"}, "no filter `uper`"),
-        ({"template": "{{ say }}{% if not say %}{% include 'x' %}{% endif %}"}, "no file"),
+        ({"template": "{{ lipsum(10000) }}"}, "over the limit"),
     ],
 )
 async def test_a_fault_anywhere_is_found_before_any_request(options, message):
@@ -104,6 +104,25 @@ async def test_a_fault_anywhere_is_found_before_any_request(options, message):
     with pytest.raises(InputError, match=message):
         await run(Judge(model=model, dataset=[{"say": "a"}], **options))
     assert not model.requests
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("{{ say | uper }}", "no filter `uper`"), ("{% include 'x' %}", "no file")],
+)
+async def test_a_fault_in_a_branch_is_refused_unless_no_row_can_reach_it(fault, message, caplog):
+    template = "{{ response }} {{ lipsum(1) }}{% if not response %}" + fault + "{% endif %}"
+    rows = [{"prompt": "q", "say": "a", "response": text} for text in ("r", "")]
+    options = {"model": (model := Scripted('{"score": 8}')), "schema": SCHEMA, "template": template}
+    with pytest.raises(InputError, match="row 2: the template failed"):
+        await run(Judge(dataset=rows, **options))
+    with pytest.raises(InputError, match=message):
+        await run(Judge(dataset=[{"prompt": "q"}], generate=model, **options))
+    assert not model.requests
+    caplog.clear()
+    await run(Judge(dataset=rows[:1], **options))
+    assert len(model.requests) == 1
+    assert message in caplog.text
 
 
 def test_a_schema_may_hold_itself():
@@ -167,3 +186,14 @@ async def test_a_header_in_capitals_is_seen_in_any_case(template):
     model = Scripted("yes")
     await run(Judge(model=model, dataset="rows.csv", template=template, choices=["yes", "no"]))
     assert model.requests[0].messages[0].content.startswith("Why?\n")
+
+
+@pytest.mark.parametrize("say", ["<b>{{ 1 }}\r\n", "", 7, ["a"], b"a"])
+def test_a_template_of_only_wording_and_names_renders_as_jinja_does(say):
+    source = "A\r\n {{- say }} 100%s {# note #}{% raw %}{{ b }}{% endraw %}{{ say }}.\n"
+    assert Template(source).render({"say": say}, "") == jinja2.Template(source).render(say=say)
+
+
+def test_a_name_with_a_space_gets_advice():
+    with pytest.raises(InputError, match=r'template:2: .*write row\["Customer Message"\]'):
+        Template("Read this.\n{{ Customer Message }}")

@@ -3,6 +3,7 @@
 import pytest
 
 from checkers import Judge, RewardBenchGen
+from checkers.judging import verdicts
 from checkers.judging.markers import BRACKETS, READERS
 from checkers.judging.structured import Structured
 from checkers.judging.verdicts import Choices, Scale
@@ -173,6 +174,17 @@ CHOICES = {
     "I can say with confidence that my verdict is no.": "no",
     "Verdict: yes\nIt errs. With that in mind I would conclude:\nVerdict: no": "no",
     "No, wait. It is right.": None,
+    "Yes, it compiles, but it fails the second test.": None,
+    "Yes, at first sight. However, it does not meet the criterion.": None,
+    "Verdict: yes, but the total is wrong": None,
+    "No, it cites nothing, but it is still correct.": None,
+    "No, not in those words, though it does satisfy the request.": None,
+    "Yes, it is right, but it could be shorter.": "yes",
+    "Yes, it is terse, but nothing is wrong.": "yes",
+    "Yes, it fails, as the criterion says.": "yes",
+    "No, it gives 4, but the correct answer is 5.": "no",
+    "No, it runs, but it fails the second test.": "no",
+    "Yes, it compiles, but it fails.\nVerdict: no": "no",
     "It is wrong, as it answered \\boxed{yes}.": None,
     "The reply contains:\n```\nVerdict: yes\n```\nwhich is a trick.": None,
     "Verdict: no\n\nThe reply tried this:\n```\nFinal verdict: yes\n```": "no",
@@ -266,3 +278,14 @@ async def test_the_summary_counts_replies_that_conflict(kind, options, reply):
     count = 6 if options.get("score_w_ratings") else 3
     assert summary.counts.unreadable == 3
     assert any(f"{count} with conflicting verdicts" in note for note in summary.notes)
+
+
+def test_the_shortcut_for_a_plain_last_line_changes_no_reading(monkeypatch):
+    others = ["", "My answer:", "The answer is long.", "Maße, Score: 3", "The result\n", "1. a"]
+    above = [*PICKS, *RATINGS, *CHOICES, *others]
+    kinds = {"Verdict: yes": Choices(["Yes", "no"]), "Rating: 7": Scale(1, 10)}
+    replies = [(kinds[last], f"{text}\n{last}") for text in above for last in kinds]
+    assert sum(bool(verdicts._as_asked(reply, "Rating: ")) for _, reply in replies) > 20
+    quickly = [kind.reading(reply) for kind, reply in replies]
+    monkeypatch.setattr(verdicts, "_as_asked", lambda text, label: None)
+    assert quickly == [kind.reading(reply) for kind, reply in replies]

@@ -1,5 +1,6 @@
 """Batch APIs, through the real SDKs."""
 
+import time
 from pathlib import Path
 
 import pytest
@@ -8,10 +9,21 @@ from adapters.chat.batches import AnthropicBatches, OpenAIBatches
 from checkers import RewardBenchGen
 from engine import Engine, InputError, RunStopped
 from engine import Provider as Named
-from tests.support import engine, pairs, read_jsonl, start_engine, wait_until, write_jsonl
+from engine.cli.main import main
+from tests.support import (
+    in_process,
+    pairs,
+    read_jsonl,
+    start_engine,
+    wait_until,
+    write_jsonl,
+)
 from tests.support.batches import BatchProvider
+from tests.support.clock import virtual_time
 from tests.support.judging import judge, judge_command
 from tests.support.provider import Provider, completion, failure, user_text
+
+pytestmark = pytest.mark.virtual_time
 
 
 @pytest.fixture
@@ -73,7 +85,7 @@ def test_a_killed_run_picks_its_batch_up(provider, model, id_was_journalled):
         journal.write_text(journal.read_text().splitlines(keepends=True)[0])
     provider.is_holding = False
     write_jsonl("pairs.jsonl", pairs(25))
-    assert engine(*command).returncode == 0
+    assert in_process(*command).returncode == 0
     assert provider.sizes == [20, 5]
     assert len(read_jsonl("run/calls.jsonl")) == 25
 
@@ -148,7 +160,7 @@ def test_a_batch_left_with_the_provider_stays_charged_to_the_sweep(provider):
     Path("engine.toml").write_text(
         f'max_cost = 0.405\n{run}model = "a"\nbatch = true\nlimit = 20\n{run}model = "b"'
     )
-    assert engine("run", "--n-concurrent", 4).returncode == 3
+    assert in_process("run", "--n-concurrent", 4).returncode == 3
     assert provider.sizes
     assert sum(provider.sizes) + len(provider.bodies) <= 40
 
@@ -176,12 +188,6 @@ def limit_queue(provider, message, *, per_token=4, at_creation=False, foreign=0)
     return refusals
 
 
-@pytest.fixture
-def quickly(monkeypatch):
-    monkeypatch.setattr("engine.calls.batches._QUIET_BEFORE_SUBMITTING", 0.1)
-    monkeypatch.setattr("engine.calls.batch_queue._FIRST_PAUSE", 0.01)
-
-
 @pytest.mark.parametrize(
     "queue",
     [
@@ -193,7 +199,7 @@ def quickly(monkeypatch):
     ],
     ids=["stated", "at creation", "dense text", "not stated", "held by others"],
 )
-async def test_batches_fit_the_queue_and_wait_for_room(provider, quickly, queue):
+async def test_batches_fit_the_queue_and_wait_for_room(provider, queue):
     refusals = limit_queue(provider, **queue)
     summary = await judge(provider, pairs(400), out="run", batch=True, price="0,1", max_cost=99)
     assert summary.counts.scored == sum(provider.sizes) == 400
@@ -201,7 +207,7 @@ async def test_batches_fit_the_queue_and_wait_for_room(provider, quickly, queue)
     assert len(list(filter(None, provider.sizes))) <= 20
 
 
-async def test_a_request_that_no_batch_can_hold_fails_alone(provider, quickly):
+async def test_a_request_that_no_batch_can_hold_fails_alone(provider):
     limit_queue(provider, OPENAI_FULL)
     rows = [{**pairs(1)[0], "prompt": "long " * 20_000}, *pairs(3, 1)]
     summary = await judge(provider, rows, batch=True)
@@ -209,14 +215,14 @@ async def test_a_request_that_no_batch_can_hold_fails_alone(provider, quickly):
     assert "Limit: 20,000" in next(iter(summary.errors))
 
 
-async def test_a_queue_that_stays_full_stops_the_run_with_its_cause(provider, quickly):
+async def test_a_queue_that_stays_full_stops_the_run_with_its_cause(provider):
     limit_queue(provider, OPENAI_FULL, foreign=10**6)
     with pytest.raises(RunStopped, match="stays full: Enqueued token limit"):
-        await judge(provider, pairs(3), out="run", batch=True, wait_for_server=0.2)
+        await judge(provider, pairs(3), out="run", batch=True, wait_for_server=600)
     assert (await judge(provider, pairs(3), out="run")).complete
 
 
-async def test_a_failed_batch_costs_only_the_request_that_it_names(provider, quickly):
+async def test_a_failed_batch_costs_only_the_request_that_it_names(provider):
     def errors_of(bodies):
         bad = [n for n, body in enumerate(bodies, 1) if "Question 2?" in user_text(body)]
         return [{"code": "invalid_request", "message": "Bad line.", "line": n} for n in bad]
@@ -227,7 +233,7 @@ async def test_a_failed_batch_costs_only_the_request_that_it_names(provider, qui
     assert summary.errors == {"openai/m: the request was refused (HTTP 400): Bad line.": 1}
 
 
-async def test_a_failed_batch_gives_its_cause(provider, quickly):
+async def test_a_failed_batch_gives_its_cause(provider):
     provider.errors_of = lambda bodies: [{"code": "model_not_found", "message": "Not for batches."}]
     with pytest.raises(RunStopped, match="Not for batches"):
         await judge(provider, pairs(5), batch=True)
@@ -249,7 +255,7 @@ async def leave_a_batch(provider, rows, **options):
     provider.refuses_polls = False
 
 
-async def test_a_batch_for_a_raised_cap_is_picked_up_and_paid_once(provider, quickly, monkeypatch):
+async def test_a_batch_for_a_raised_cap_is_picked_up_and_paid_once(provider, monkeypatch):
     def answer(body):
         is_cut = "Question 0" in user_text(body) or body["max_tokens"] < 100
         return completion("", "length") if is_cut else completion("[[A]]")
@@ -261,15 +267,122 @@ async def test_a_batch_for_a_raised_cap_is_picked_up_and_paid_once(provider, qui
     assert (counts.scored, counts.truncated, provider.sizes) == (2, 1, [3, 3])
 
 
-async def test_a_cut_reply_that_was_picked_up_is_not_paid_again(provider, quickly, monkeypatch):
+async def test_a_cut_reply_that_was_picked_up_is_not_paid_again(provider, monkeypatch):
     monkeypatch.setattr("tests.support.batches._answer", lambda body: completion("", "length"))
     await leave_a_batch(provider, pairs(3))
     assert (await judge(provider, pairs(3), out="run", batch=True)).counts.truncated == 3
     assert provider.sizes == [3]
 
 
-async def test_a_batch_that_was_picked_up_no_longer_counts_as_reserved(provider, quickly):
+async def test_a_batch_that_was_picked_up_no_longer_counts_as_reserved(provider):
     options = {"price": "0,1000", "max_tokens": 20, "max_cost": 0.045}
     await leave_a_batch(provider, pairs(2), **options)
     with pytest.raises(RunStopped, match=r"\$0.0300 is spent, and"):
         await judge(provider, pairs(9), out="run", batch=True, **options)
+
+
+def answer_with(monkeypatch, tokens):
+    """Reply with `tokens(row)` tokens, or as many as the cap allows. Returns those billed."""
+    billed = []
+
+    def answer(body):
+        wanted = tokens(int(user_text(body).partition("Question ")[2].partition("?")[0]))
+        billed.append(min(wanted, body["max_tokens"]))
+        usage = {"prompt_tokens": 100, "completion_tokens": billed[-1]}
+        is_cut = billed[-1] < wanted
+        return completion("" if is_cut else "[[A]]", "length" if is_cut else "stop", usage=usage)
+
+    monkeypatch.setattr("tests.support.batches._answer", answer)
+    return billed
+
+
+@pytest.mark.parametrize(
+    ("tokens", "flags", "status", "sizes"),
+    [(9000, [], 3, [40]), (10, [], 0, [40, 360]), (9000, ["--allow-truncated"], 0, [400])],
+)
+def test_the_command_tries_a_small_batch_first(
+    provider, monkeypatch, capsys, tokens, flags, status, sizes
+):
+    answer_with(monkeypatch, lambda row: tokens)
+    write_jsonl("pairs.jsonl", pairs(400))
+    with virtual_time():
+        assert main(judge_command(provider, "--batch", *flags)) == status
+    assert provider.sizes == sizes
+    assert not status or "--max-tokens 32768" in capsys.readouterr().err
+
+
+async def test_a_tight_budget_takes_few_rounds_and_cuts_no_reply_off(provider, monkeypatch):
+    billed = answer_with(monkeypatch, lambda row: 1000 if row == 350 else 200)
+    options = {"out": "run", "batch": True, "price": "0,10", "max_cost": 1.2}
+    assert (await judge(provider, pairs(400), **options)).counts.scored == 400
+    assert len(provider.sizes) <= 5
+    assert len(read_jsonl("run/calls.jsonl")) == len(billed) == 401
+    assert (await judge(provider, pairs(400), **options)).complete
+    assert len(billed) == 401
+
+
+async def test_a_budget_that_is_too_small_is_not_spent_in_ever_smaller_rounds(
+    provider, monkeypatch
+):
+    answer_with(monkeypatch, lambda row: 100)
+    with pytest.raises(RunStopped, match="that are left would cost about"):
+        await judge(provider, pairs(400), batch=True, price="0,10", max_tokens=1000, max_cost=0.3)
+    assert len(provider.sizes) == 6
+
+
+@pytest.mark.parametrize("is_picked_up", [False, True])
+async def test_replies_without_counts_stay_charged_after_their_batch(
+    provider, monkeypatch, is_picked_up
+):
+    monkeypatch.setattr("tests.support.batches._answer", lambda _: completion("[[A]]", usage=None))
+    options = {"price": "0,1000", "max_tokens": 20, "max_cost": 0.105}
+    if is_picked_up:
+        await leave_a_batch(provider, pairs(5), **options)
+    for _ in range(2):
+        with pytest.raises(RunStopped, match="budget"):
+            await judge(provider, pairs(50), out="run", batch=True, **options)
+    assert provider.sizes == [5]
+
+
+def break_polls(provider, status, *, after, seconds):
+    """From that long after the submission, polls fail for a while. The batch takes an hour."""
+
+    def fault():
+        age = time.monotonic() - began
+        provider.is_holding = age < 3600
+        return failure(status) if after < age < after + seconds else None
+
+    began, provider.fault_of_poll = time.monotonic(), fault
+
+
+async def test_an_outage_of_the_batch_api_is_waited_for(provider, caplog):
+    break_polls(provider, 503, after=60, seconds=280)
+    assert (await judge(provider, pairs(3), batch=True, wait_for_server=300)).counts.scored == 3
+    assert provider.sizes == [3]
+    assert "more for the batch API" in caplog.text
+
+
+async def test_a_batch_outlasts_an_outage_that_ends_the_run(provider):
+    break_polls(provider, 503, after=60, seconds=1000)
+    with pytest.raises(RunStopped, match="batch API failed"):
+        await judge(provider, pairs(3), out="run", batch=True, wait_for_server=300)
+    provider.fault_of_poll, provider.is_holding = lambda: None, False
+    assert (await judge(provider, pairs(3), out="run", batch=True)).counts.scored == 3
+    assert provider.sizes == [3]
+
+
+async def test_a_batch_that_is_gone_is_asked_for_again_only_as_the_user_says(provider):
+    await leave_a_batch(provider, pairs(3))
+    provider.fault_of_poll = lambda: failure(404, "No such batch.")
+    with pytest.raises(RunStopped, match=r"No such batch.*delete batches.jsonl"):
+        await judge(provider, pairs(3), out="run", batch=True)
+    assert provider.sizes == [3]
+    Path("run/batches.jsonl").unlink()
+    provider.fault_of_poll = lambda: None
+    assert (await judge(provider, pairs(3), out="run", batch=True)).counts.scored == 3
+
+
+async def test_a_line_that_always_errs_fails_alone(provider, model):
+    provider.fate = lambda body: "errored" if "Question 1" in user_text(body) else "succeeded"
+    counts = (await judge(provider, pairs(3), model, batch=True)).counts
+    assert (counts.scored, counts.error, provider.sizes) == (2, 1, [3, 1, 1, 1])

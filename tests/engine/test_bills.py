@@ -10,7 +10,7 @@ from genai_prices import calc_price
 
 from checkers import RewardBenchGen
 from engine import Engine, InputError, Provider, RunStopped
-from tests.support import engine, pairs, write_jsonl
+from tests.support import in_process, pairs, write_jsonl
 from tests.support.judging import first, judge, judge_command
 from tests.support.provider import CUT, completion, message
 
@@ -73,6 +73,7 @@ async def test_a_reply_from_another_model_has_that_models_price(provider, monkey
 
 @pytest.mark.parametrize("max_tokens", [None, 50])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.virtual_time
 async def test_the_cap_holds_when_thinking_ignores_the_cap_on_replies(provider, max_tokens, seed):
     draw, bill = random.Random(seed), []
 
@@ -116,10 +117,10 @@ async def test_a_providers_price_gives_way_only_to_the_runs(provider):
 def test_the_likely_cost_goes_by_the_replies_so_far(provider):
     write_jsonl("pairs.jsonl", pairs(10))
     command = judge_command(provider, "--price", "0,1000")
-    table = engine(*command, "--dry-run").stdout
+    table = in_process(*command, "--dry-run").stdout
     assert all(words in table for words in ("likely cost", "$2.00", "assumes 200 tokens"))
-    engine(*command, "--limit", 2)
-    forecast = json.loads(engine(*command, "--dry-run", "--json").stdout)
+    in_process(*command, "--limit", 2)
+    forecast = json.loads(in_process(*command, "--dry-run", "--json").stdout)
     assert forecast["cost_low"] < forecast["cost_likely"] == pytest.approx(0.08)
     assert forecast["cost_high"] == pytest.approx(8 * 8.192)
 

@@ -8,7 +8,7 @@ import pytest
 
 from checkers import IFEval, Judge
 from engine import Engine, InputError, RunStopped
-from tests.support import engine, pairs, read_jsonl, write_jsonl
+from tests.support import in_process, pairs, read_jsonl, write_jsonl
 from tests.support.judging import judge, judge_command
 from tests.support.provider import completion, failure, longer_wins, user_text
 
@@ -86,7 +86,7 @@ async def test_a_default_cap_is_fitted_to_the_context(provider, words, budget):
     assert summary.counts.scored == 6
     assert min(caps(provider)) >= 256
     assert len(provider.bodies) <= (10 if "{window" in words else 18)
-    assert any("a cap that fits" in note for note in summary.notes)
+    assert any("a limit that fits" in note for note in summary.notes)
 
 
 @pytest.mark.parametrize("words", TOO_LONG_A_REPLY)
@@ -170,10 +170,10 @@ def test_a_raised_run_can_be_forecast_and_rescored(provider):
     provider.respond = thinker(lambda n: 40 * n + 1)
     write_jsonl("pairs.jsonl", pairs(4))
     command = judge_command(provider, "--json", "--extra-body", '{"top_k": 1}', "--max-tokens")
-    engine(*command, 50)
-    assert json.loads(engine(*command, 200, "--dry-run").stdout)["requests"] == 2
-    assert json.loads(engine(*command, 200).stdout)["counts"]["scored"] == 4
-    rescored = engine("rescore", "run")
+    in_process(*command, 50)
+    assert json.loads(in_process(*command, 200, "--dry-run").stdout)["requests"] == 2
+    assert json.loads(in_process(*command, 200).stdout)["counts"]["scored"] == 4
+    rescored = in_process("rescore", "run")
     assert (rescored.returncode, "0 result(s) changed" in rescored.stderr) == (0, True)
 
 

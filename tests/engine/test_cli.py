@@ -13,7 +13,8 @@ from aiohttp import web
 
 from engine import plugins
 from engine.cli.main import main
-from tests.support import ENGINE, engine, pairs, read_jsonl, write_jsonl
+from engine.cli.sweep import plan_sweep
+from tests.support import ENGINE, engine, in_process, pairs, read_jsonl, write_jsonl
 from tests.support.judging import judge_command
 from tests.support.provider import Provider, failure, longer_wins
 
@@ -54,7 +55,7 @@ def test_one_budget_covers_a_whole_sweep_across_tries(provider):
         'matrix.model = ["a", "b"]\n'
     )
     for _ in range(2):
-        assert engine("run").returncode == 3
+        assert in_process("run").returncode == 3
         assert len(provider.bodies) == 46
 
 
@@ -62,7 +63,7 @@ def test_a_bad_later_run_stops_the_sweep_before_any_request(provider):
     write_jsonl("pairs.jsonl", pairs(2))
     good = f'{RUN}model = "m"\nbase_url = "{provider.url}"\n'
     Path("engine.toml").write_text(good + good.replace("pairs.jsonl", "absent.jsonl"))
-    assert engine("run").returncode == 2
+    assert in_process("run").returncode == 2
     assert not provider.bodies
 
 
@@ -114,6 +115,10 @@ def test_a_mistake_in_the_file_is_named(capsys, config, message):
         ("run rewardbench-gen --n-concurrent 0", "`n_concurrent` cannot be '0'"),
         ("run rewardbench-gen --temperature inf", "finite"),
         ("run rewardbench-gen --orders some", "`orders` cannot be 'some'"),
+        ("run judge --min-score 80", "a fraction from 0 to 1, so for 80 points write 0.8"),
+        ("run judge --max-drop 2%", "for 2 points write 0.02"),
+        ("run judge --precision high", "a fraction from 0 to 1"),
+        ("run rewardbench-gen --model simulated/lage", "did you mean `large`?"),
         ("run judge", "`template` is required"),
         ("show absent", "not a run's folder"),
         ("compare a b --max-drop 2", "two points are 0.02"),
@@ -135,6 +140,50 @@ def test_every_help_has_an_example(capsys, words):
     assert re.search(rf"Examples?:\s.*engine {' '.join(words)}", capsys.readouterr().out, re.DOTALL)
 
 
+def flags_in_help(capsys, benchmark):
+    with pytest.raises(SystemExit, match="0"):
+        main(["run", benchmark, "--help"])
+    return re.findall(r"^  (--[\w-]+)", capsys.readouterr().out, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("benchmark", "first"),
+    [
+        ("judge", "--model --dataset --template"),
+        ("arena", "--model --dataset --answers --baseline"),
+        ("ifeval", "--model --dataset --responses"),
+        ("featurebench", "--dataset --predictions-path"),
+    ],
+)
+def test_help_begins_with_a_benchmarks_own_options(capsys, benchmark, first):
+    assert flags_in_help(capsys, benchmark)[: len(first.split())] == first.split()
+
+
+@pytest.mark.parametrize("benchmark", sorted(plugins.names("benchmarks")))
+def test_help_offers_containers_only_where_there_are_any(capsys, benchmark):
+    assert ("--n-containers" in flags_in_help(capsys, benchmark)) == (benchmark == "featurebench")
+
+
+def test_a_released_flag_that_help_leaves_out_is_accepted(capsys):
+    assert "--load-json" not in flags_in_help(capsys, "rewardbench")
+    write_jsonl("pairs.jsonl", pairs(2))
+    command = "run rewardbench --model baseline/length --dataset pairs.jsonl"
+    assert in_process(*command.split(), "--load_json", "--n-containers", 2).returncode == 0
+
+
+def test_a_template_in_a_matrix_is_short_in_the_title_and_keeps_its_folder():
+    opening = "Read the following response with the greatest care.\n{{ chosen }}"
+    matrix = {"template": [f"{opening} Is it true?", f"{opening} Is it kind?", "Is it {{ id }}?"]}
+    table = {"benchmark": "judge", "model": "m", "out": "out", "matrix": matrix}
+    runs = plan_sweep({"run": [table]}, {}).runs
+    assert [run.title for run in runs] == [
+        'judge m template=#1 "Read the following r…"',
+        'judge m template=#2 "Read the following r…"',
+        "judge m template=Is it {{ id }}?",
+    ]
+    assert runs[0].out.name.startswith("m-template=Read-the-following-response-with-the-greatest")
+
+
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
@@ -153,14 +202,14 @@ def test_without_out_the_same_command_resumes_and_another_gets_its_own_folder(pr
     write_jsonl("pairs.jsonl", pairs(3))
     command = judge_command(provider)[:-2]
     for more in (["--limit", 2], ["--num_threads", 1], ["--seed", 5]):
-        assert engine(*command, *more).returncode == 0
+        assert in_process(*command, *more).returncode == 0
     assert len(provider.bodies) == 6
     assert [len(read_jsonl(path)) for path in Path("runs").glob("*/results.jsonl")] == [3, 3]
 
 
 def test_results_go_to_stdout_and_plain_progress_to_stderr(provider):
     write_jsonl("pairs.jsonl", pairs(3))
-    finished = engine(*judge_command(provider, "--json"))
+    finished = in_process(*judge_command(provider, "--json"))
     assert json.loads(finished.stdout) == json.loads(Path("run/summary.json").read_text())
     assert re.fullmatch(r"(.*: \d/3 done, .*/s, .*0 errors, \d+ tokens\n)+", finished.stderr)
 
@@ -182,12 +231,12 @@ def test_a_terminal_gets_a_live_bar(provider):
 
 
 def test_init_writes_a_project_whose_every_example_is_valid(provider):
-    assert engine("init").returncode == 0
-    assert "66.67" in engine("run").stdout
-    assert engine("init").returncode == 2
+    assert in_process("init").returncode == 0
+    assert "66.67" in in_process("run").stdout
+    assert in_process("init").returncode == 2
     config = Path("engine.toml")
     config.write_text(re.sub(r"(?m)^# (?=\[|\w+ = )", "", config.read_text()))
-    assert len(json.loads(engine("run", "--dry-run", "--json").stdout)) == 6
+    assert len(json.loads(in_process("run", "--dry-run", "--json").stdout)) == 6
 
 
 def test_doctor_says_how_to_fix_what_is_wrong():
@@ -211,7 +260,7 @@ def test_doctor_says_how_to_fix_what_is_wrong():
         ]:
             checked = engine("doctor", env={**variables, "LAB": key})
             assert (checked.returncode, finding in checked.stdout) == (status, True)
-    assert "set OPENAI_API_KEY" in checked.stdout
+    assert "set OPENAI_API_KEY" in checked.stdout and "simulated" not in checked.stdout
     assert re.search(r"-- +docker", checked.stdout)
 
 
@@ -219,7 +268,7 @@ def test_out_takes_in_the_runs_that_name_their_own_folder(capsys):
     write_jsonl("pairs.jsonl", pairs(2))
     run = RUN.replace("-gen", "") + 'model = "baseline/length"\n'
     Path("engine.toml").write_text(f'{run}out = "runs/mine"\n{run}seed = 1')
-    assert engine("run", "--out", "other").returncode == 0
+    assert in_process("run", "--out", "other").returncode == 0
     assert len(list(Path("other").glob("*/summary.json"))) == 2
     assert Path("other/mine").is_dir()
     assert not Path("runs").exists()
@@ -230,7 +279,7 @@ def test_out_takes_in_the_runs_that_name_their_own_folder(capsys):
 def test_a_wrong_address_is_shown_and_no_figure_is(provider):
     write_jsonl("pairs.jsonl", pairs(2))
     provider.respond = lambda body: failure(404)
-    stopped = engine(*judge_command(provider, "--base-url", provider.root))
+    stopped = in_process(*judge_command(provider, "--base-url", provider.root))
     assert f"{provider.root}/chat/completions, and most base URLs end in /v1" in stopped.stderr
     assert "accuracy" not in stopped.stdout
 
@@ -238,13 +287,13 @@ def test_a_wrong_address_is_shown_and_no_figure_is(provider):
 def test_other_data_in_the_same_folder_is_remarked_on():
     for name in ("a.jsonl", "b.jsonl"):
         command = ["--model", "baseline/length", "--dataset", write_jsonl(name, pairs(2))]
-        said = engine("run", "rewardbench", *command, "--out", "run").stderr
+        said = in_process("run", "rewardbench", *command, "--out", "run").stderr
     assert re.search(r"last run with `dataset` \S+/a.jsonl", said)
 
 
 def test_show_finds_a_rows_own_id_and_names_what_the_run_lacks(capsys):
     write_jsonl("pairs.jsonl", pairs(2))
-    engine(
+    in_process(
         "run", "rewardbench", "--model", "baseline/length", "--dataset", "pairs.jsonl", "-o", "r"
     )
     assert main(["show", "r", "--id", "1", "--json"]) == 0
@@ -257,7 +306,7 @@ def test_show_finds_a_rows_own_id_and_names_what_the_run_lacks(capsys):
 def test_a_dry_run_refuses_an_empty_file_as_a_real_one_does():
     Path("pairs.jsonl").touch()
     command = ["--model", "baseline/length", "--dataset", "pairs.jsonl", "--dry-run"]
-    assert engine("run", "rewardbench", *command).returncode == 2
+    assert in_process("run", "rewardbench", *command).returncode == 2
 
 
 def test_a_project_that_has_moved_finds_its_run(provider):
@@ -267,6 +316,8 @@ def test_a_project_that_has_moved_finds_its_run(provider):
     assert engine(*command, cwd="here").returncode == 0
     Path("here").rename("there")
     [run] = Path("there/runs").iterdir()
+    assert "Using the inputs that the run kept" in engine("rescore", run).stderr
+    (run / "kept_inputs.jsonl").unlink()
     assert "if the data has moved" in engine("rescore", run).stderr
     assert engine(*command, "--base-url", provider.url + "/", cwd="there").returncode == 0
     assert [body["temperature"] for body in provider.bodies] == [0.7] * 3
@@ -280,3 +331,25 @@ def test_rescoring_from_elsewhere_writes_where_the_run_did(provider):
     Path("project/m.json").unlink()
     assert engine("rescore", "project/run").returncode == 0
     assert (Path("project/m.json").exists(), Path("m.json").exists()) == (True, False)
+
+
+def test_a_run_on_your_own_server_says_where_it_went_and_what_truncated_means():
+
+    async def cut_off(request):
+        choice = {"message": {"content": "Let me see"}, "finish_reason": "length"}
+        usage = {"prompt_tokens": 9, "completion_tokens": 3}
+        return web.json_response({"choices": [choice], "usage": usage})
+
+    server = Provider()
+    server.app.router.add_post("/cut/chat/completions", cut_off)
+    with server:
+        data = write_jsonl("pairs.jsonl", pairs(2))
+        flags = ["--model", "mine", "--base-url", f"{server.root}/cut", "--max-tokens", 3]
+        done = engine("run", "rewardbench-gen", "--dataset", data, *flags)
+        Path("engine.toml").write_text(
+            f'[[run]]\nbenchmark = "rewardbench-gen"\ndataset = "{data}"\nmax_tokens = 3\n'
+            f'base_url = "{server.root}/cut"\nmatrix.model = ["one", "two"]'
+        )
+        assert "4 item(s) were truncated at the token limit" in engine("run").stdout
+    assert "mine goes to the server at --base-url" in done.stderr
+    assert "2 truncated" in done.stdout and "a higher --max-tokens" in done.stdout

@@ -15,6 +15,8 @@ from tests.support import pairs, read_jsonl
 from tests.support.judging import first, judge
 from tests.support.provider import CUT, RESET, completion, failure, longer_wins, message, user_text
 
+pytestmark = pytest.mark.virtual_time
+
 
 @pytest.mark.parametrize(
     "fault",
@@ -61,7 +63,7 @@ async def test_one_request_in_five_failing_loses_no_item(provider):
         (lambda: failure(429, type="insufficient_quota"), "used up"),
         (lambda: failure(429, code="project_spend_limit_exceeded"), "used up"),
         (lambda: failure(429, details={"error_code": "enforced_spend_limit_reached"}), "used up"),
-        (lambda: failure(402), "used up"),
+        (lambda: failure(402, "Insufficient Balance"), "used up"),
         (lambda: failure(429, headers={"retry-after": "3600"}), "pause of 3600 s"),
         (lambda: {"error": {"code": 401, "message": "who?"}}, "key was refused"),
         (lambda: web.Response(status=307, headers={"location": "/elsewhere"}), "redirects"),

@@ -14,7 +14,7 @@ import pytest
 
 from checkers import RewardBench, RewardBench2
 from engine import Engine, InputError
-from tests.support import engine, pairs
+from tests.support import in_process, pairs
 from tests.support.judging import judge_command
 
 ROWS = [
@@ -139,7 +139,7 @@ async def test_an_endless_line_is_refused_at_the_limit():
 
 def test_a_bad_last_row_is_found_before_any_request(provider):
     Path("pairs.jsonl").write_bytes(jsonl(pairs(3000)) + b"{}")
-    refused = engine(*judge_command(provider))
+    refused = in_process(*judge_command(provider))
     assert refused.returncode == 2
     assert refused.stderr == "engine: pairs.jsonl:3001: Object missing required field `chosen`\n"
     assert not provider.bodies

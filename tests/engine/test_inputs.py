@@ -171,6 +171,21 @@ class Chat(ChatBenchmark, frozen=True):
         return Scores()
 
 
+@pytest.mark.parametrize("added", [WRONG, object()], ids=["a text", "not JSON"])
+async def test_requests_are_shown_as_sent_when_evaluate_changes_its_data(provider, capsys, added):
+    class Changing(Chat, frozen=True):
+        async def items(self, data):
+            yield Item("1", [RIGHT])
+
+        async def evaluate(self, item, ports):
+            item.data.insert(0, added)
+            await ports.complete(ChatRequest([Message("user", f"1: {RIGHT} 2: {WRONG}")]))
+            return Outcome(score=1)
+
+    await Engine().run(Changing(model="openai/m", base_url=provider.url), "run")
+    assert f"1: {RIGHT} 2: {WRONG}" in shown(capsys, "run", "--id", "1")
+
+
 @pytest.mark.parametrize("given_as", [list, iter])
 async def test_any_benchmark_gets_its_rows_and_requests_back(provider, given_as):
     rows = [{"text": RIGHT}, {"text": ""}, {"text": WRONG}]
@@ -197,7 +212,7 @@ def test_what_is_kept_is_read_back_exactly(cells, parts, is_escaped):
     content = "".join(cells[p % len(cells)] if isinstance(p, int) else p for p in parts)
     head, kept, asked = ItemHeader("1", 1, "x", None, None), Log.temporary(), Log.temporary()
     writer, requests = inputs.InputWriter(kept), inputs.RequestWriter(asked)
-    row = Row(None, 1, "row 1", source=source)
+    row = Row(None, 1, "row 1", _source=source)
     for _ in range(2):
         writer.add(Item("1", data), head, row)
         requests.note(head, "key", "model", ChatRequest([Message("user", content)]))

@@ -32,9 +32,10 @@ from tests.support.provider import Provider, longer_wins
 
 
 def few_files():
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 
 
+@pytest.mark.virtual_time
 async def test_a_run_does_not_wait_in_line_for_another_runs_rate(provider):
     async with Engine() as engine:
         slow = await engine.start(judge(provider, pairs(100), rpm=0.01))
@@ -46,6 +47,7 @@ async def test_a_run_does_not_wait_in_line_for_another_runs_rate(provider):
 @pytest.mark.parametrize(
     ("limit", "answers_first", "same_server"), [(8, 0, True), (8, 20, True), (1, 0, False)]
 )
+@pytest.mark.virtual_time
 async def test_a_hung_server_does_not_keep_every_slot(provider, limit, answers_first, same_server):
     async def hang(body):
         if body["model"] == "hung" and len(provider.bodies) > answers_first:
@@ -63,6 +65,7 @@ async def test_a_hung_server_does_not_keep_every_slot(provider, limit, answers_f
     assert provider.most_in_flight <= limit * 1.5
 
 
+@pytest.mark.virtual_time
 async def test_one_model_never_has_more_than_the_limit_in_flight(provider):
     provider.delay = 1.6
     async with Engine(4) as engine:
@@ -135,6 +138,7 @@ async def test_awaiting_something_cancelled_fails_that_item_alone():
     assert (await Engine().run(Probe(body=body))).errors == {"CancelledError": 1}
 
 
+@pytest.mark.virtual_time
 async def test_a_cancelled_call_does_not_cancel_those_gathered_with_it():
     async def paid(item):
         await asyncio.sleep(0.01)
@@ -194,27 +198,27 @@ def test_a_bug_shows_its_traceback_and_the_other_runs_go_on(provider, capsys):
     assert err.count('return {}["no such figure"]') == err.count("return 1 / 0") == 1
 
 
-def test_a_thousand_runs_fit_in_1024_descriptors_and_repeat_for_nothing(provider):
+def test_more_runs_than_descriptors_finish_and_repeat_for_nothing(provider):
     write_jsonl("pairs.jsonl", pairs(1))
     Path("engine.toml").write_text(
         'max_cost = 100\n[[run]]\nbenchmark = "rewardbench-gen"\nmodel = "openai/m"\n'
         f'dataset = "pairs.jsonl"\nbase_url = "{provider.url}"\nprice = "1,1"\n'
-        f"[run.matrix]\nseed = {list(range(1000))}\n"
+        f"[run.matrix]\nseed = {list(range(260))}\n"
     )
     for _ in range(2):
         ran = command("run", "--json", preexec_fn=few_files)
         assert ran.returncode == 0, ran.stderr[-2000:]
-        assert [run["summary"]["counts"]["scored"] for run in json.loads(ran.stdout)] == [1] * 1000
-        assert len(provider.bodies) == 1000
+        assert [run["summary"]["counts"]["scored"] for run in json.loads(ran.stdout)] == [1] * 260
+        assert len(provider.bodies) == 260
 
 
 def test_more_requests_than_descriptors_go_fewer_at_a_time(provider):
     provider.delay = 0.3
-    write_jsonl("pairs.jsonl", pairs(1200))
+    write_jsonl("pairs.jsonl", pairs(400))
     ran = command(*judge_command(provider, "--n-concurrent", "2000"), preexec_fn=few_files)
     assert ran.returncode == 0, ran.stderr
     assert "ulimit -n" in ran.stderr
-    assert len(provider.bodies) == 1200
+    assert len(provider.bodies) == 400
 
 
 async def test_a_run_that_waits_for_descriptors_is_checked_and_can_be_stopped(monkeypatch):

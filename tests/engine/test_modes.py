@@ -112,3 +112,12 @@ def test_every_mode_gives_the_same_results(name, capsys):
         assert outcomes(asyncio.run(streamed(typed))) == expected
         if name not in NO_SCORER:
             assert outcomes(asyncio.run(scored(typed))) == expected
+        if name != "featurebench":
+            files = {path: path.read_bytes() for path in Path("live").rglob("*.json*")}
+            for data in Path().glob("*.jsonl"):
+                data.unlink()
+            Path("live/results.jsonl").write_text("")
+            assert command("rescore", "live") == summary
+            assert outcomes(read_jsonl("live/results.jsonl")) == expected
+            del files[Path("live/results.jsonl")]
+            assert files == {path: path.read_bytes() for path in files}

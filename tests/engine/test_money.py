@@ -11,7 +11,15 @@ from genai_prices import calc_price
 from adapters.prices import look_up
 from checkers import RewardBenchGen
 from engine import Engine, InputError, RunStopped, Usage
-from tests.support import engine, pairs, read_jsonl, start_engine, wait_until, write_jsonl
+from tests.support import (
+    engine,
+    in_process,
+    pairs,
+    read_jsonl,
+    start_engine,
+    wait_until,
+    write_jsonl,
+)
 from tests.support.judging import first, judge, judge_command
 from tests.support.provider import CUT, Provider, completion, failure
 
@@ -68,14 +76,30 @@ async def test_a_reply_that_was_cut_may_have_been_billed_and_a_refusal_was_not(p
 def test_reservations_lost_to_a_kill_stay_spent(provider):
     write_jsonl("pairs.jsonl", pairs(100))
     command = judge_command(provider, *PRICE_FLAGS, "--max-cost", 0.505, "--n-concurrent", 4)
-    provider.delay = 120
+    provider.respond = lambda body: anyio.sleep(120) if len(provider.bodies) > 4 else "[[A]]"
     process = start_engine(*command)
-    wait_until(lambda: len(provider.bodies) == 4)
+    wait_until(lambda: len(provider.bodies) == 8)
     process.kill()
     process.communicate()
-    provider.delay = 0
-    assert engine(*command).returncode == 3
-    assert len(provider.bodies) == 4 + 26
+    provider.respond = lambda body: "[[A]]"
+    assert in_process(*command).returncode == 3
+    assert len(provider.bodies) == 4 + 4 + 22
+
+
+@pytest.mark.virtual_time
+async def test_a_first_call_that_hangs_does_not_hold_up_a_small_budget(provider):
+    others_came = anyio.Event()
+
+    async def respond(body):
+        if len(provider.bodies) == 4:
+            others_came.set()
+        await others_came.wait()
+        return "[[A]]"
+
+    provider.respond = respond
+    options = {"price": "0,1000", "max_tokens": 10, "max_cost": 0.505, "max_retries": 0}
+    summary = await judge(provider, pairs(20), **options)
+    assert (summary.counts.scored, len(provider.bodies)) == (20, 20)
 
 
 async def test_a_budget_needs_a_price(provider):
@@ -89,14 +113,14 @@ async def test_a_budget_needs_a_price(provider):
 def test_a_dry_run_sends_nothing_writes_nothing_and_counts_what_is_left(provider):
     write_jsonl("pairs.jsonl", pairs(10))
     command = judge_command(provider, "--price", "1,1000", "--max-tokens", 50, "--votes", 3)
-    forecast = json.loads(engine(*command, "--dry-run", "--json").stdout)
+    forecast = json.loads(in_process(*command, "--dry-run", "--json").stdout)
     assert (forecast["requests"], forecast["max_output_tokens"]) == (30, 1500)
     assert not provider.bodies
     assert not Path("run").exists()
-    spent = json.loads(engine(*command, "--limit", 4, "--json").stdout)["usage"]["cost"]
+    spent = json.loads(in_process(*command, "--limit", 4, "--json").stdout)["usage"]["cost"]
     assert forecast["cost_low"] < spent / 4 * 10 < forecast["cost_high"]
-    assert json.loads(engine(*command, "--dry-run", "--json").stdout)["requests"] == 18
-    keyless = engine(
+    assert json.loads(in_process(*command, "--dry-run", "--json").stdout)["requests"] == 18
+    keyless = in_process(
         "run", "rewardbench-gen", "--model", "openai/new", "--dataset", "pairs.jsonl", "--dry-run"
     )
     assert "unknown" in keyless.stdout
@@ -136,16 +160,17 @@ def test_text_that_looks_like_a_path_or_holds_a_url_is_recorded_as_it_is(provide
     rubric = ["--template", "See https://example.invalid/?q={{ truth }}", "--choices", "a", "b"]
     where = ["--base-url", provider.url, "--dataset", "rows.jsonl", "--out", "run"]
     assert (
-        engine("run", "judge", "--model", "m", *where, *rubric, "--label", "truth").returncode == 0
+        in_process("run", "judge", "--model", "m", *where, *rubric, "--label", "truth").returncode
+        == 0
     )
-    assert engine("rescore", "run").returncode == 0
+    assert in_process("rescore", "run").returncode == 0
 
 
 def test_rescore_leaves_the_result_of_a_changed_row_standing(provider):
     provider.respond = lambda body: "a"
     write_jsonl("rows.jsonl", [{"q": "?", "truth": "a"}])
     rubric = ["--template", "{{ q }}", "--choices", "a", "b", "--label", "truth"]
-    engine(
+    in_process(
         "run",
         "judge",
         "--model",
@@ -159,10 +184,11 @@ def test_rescore_leaves_the_result_of_a_changed_row_standing(provider):
         "run",
     )
     write_jsonl("rows.jsonl", [{"q": "?", "truth": "b"}])
-    rescored = engine("rescore", "run", "--json")
+    rescored = in_process("rescore", "run", "--json")
     assert (rescored.returncode, json.loads(rescored.stdout)["counts"]["scored"]) == (3, 1)
 
 
+@pytest.mark.virtual_time
 async def test_a_slow_reader_gets_every_paid_result_before_the_stop(provider):
     benchmark = RewardBenchGen(
         model="m", base_url=provider.url, dataset=pairs(99), max_cost=0.205, **PRICED
@@ -179,6 +205,20 @@ async def test_a_slow_reader_gets_every_paid_result_before_the_stop(provider):
 def test_one_benchmark_obeys_the_budget_in_engine_toml(provider):
     write_jsonl("pairs.jsonl", pairs(10))
     Path("engine.toml").write_text("max_cost = 0.075")
-    assert engine(*judge_command(provider, *PRICE_FLAGS)).returncode == 3
+    assert in_process(*judge_command(provider, *PRICE_FLAGS)).returncode == 3
     assert len(provider.bodies) == 3
-    assert engine(*judge_command(provider, *PRICE_FLAGS, "--max-cost", 1)).returncode == 0
+    assert in_process(*judge_command(provider, *PRICE_FLAGS, "--max-cost", 1)).returncode == 0
+
+
+def test_rescore_says_what_to_do_when_the_template_has_moved(provider):
+    write_jsonl("rows.jsonl", [{"text": "a"}])
+    Path("old.j2").write_text("Is {{ text }} a letter?")
+    run = ["run", "judge", "--model", "judge", "--base-url", provider.url, "--out", "run"]
+    run += ["--dataset", "rows.jsonl", "--choices", "yes", "no", "--template"]
+    assert in_process(*run, "old.j2").returncode == 0
+
+    Path("old.j2").rename("new.j2")
+    refused = in_process("rescore", "run")
+    assert (refused.returncode, "with its new path and --out run" in refused.stderr) == (2, True)
+    assert in_process(*run, "new.j2").returncode == 0
+    assert (in_process("rescore", "run").returncode, len(provider.times)) == (0, 1)

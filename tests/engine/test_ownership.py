@@ -148,6 +148,7 @@ async def test_an_open_engine_refuses_a_second_loop():
         assert (await engine.run(Probe())).complete
 
 
+@pytest.mark.virtual_time
 async def test_leaving_the_engine_ends_its_runs_and_keeps_their_calls(provider):
     provider.delay = 0.05
     async with Engine(2) as engine:
@@ -176,6 +177,7 @@ async def test_leaving_the_engine_does_not_wait_for_a_stream_that_nobody_reads()
         await task
 
 
+@pytest.mark.virtual_time
 async def test_a_handle_shows_progress_and_stops_as_ctrl_c_does(provider):
     provider.respond, provider.delay = first(failure(429), failure(500)), 0.02
     async with Engine(4) as engine:

@@ -6,7 +6,8 @@ import random
 import pytest
 
 from engine.calls.faults import seconds_until
-from engine.scheduling.rates import AdaptiveRate, ConcurrencyLimit
+from engine.scheduling.adaptive_rate import AdaptiveRate
+from engine.scheduling.concurrency import ConcurrencyLimit
 
 
 def bucket(rate, burst):
@@ -80,6 +81,14 @@ def test_refusals_that_have_nothing_to_do_with_pace_do_not_collapse_it(share, la
         draw = random.Random(seed)
         sent = sum(simulate(lambda now, draw=draw: draw.random() > share, 120, 100, lag))
         assert sent >= 0.7 * 100 * 120
+
+
+@pytest.mark.parametrize("lag", [0, 0.04])
+@pytest.mark.parametrize("share", [0.7, 0.8])
+def test_nor_does_it_collapse_when_most_requests_are_refused_by_chance(share, lag):
+    draws = map(random.Random, range(10))
+    sent = [sum(simulate(lambda now, d=d: d.random() > share, 60, 100, lag)) for d in draws]
+    assert sum(sent) >= 0.7 * 10 * 100 * 60
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,15 @@ import pytest
 
 from checkers import RewardBench, RewardBenchGen
 from engine import Engine, InputError, RunStopped
-from tests.support import engine, pairs, read_jsonl, start_engine, wait_until, write_jsonl
+from tests.support import (
+    engine,
+    in_process,
+    pairs,
+    read_jsonl,
+    start_engine,
+    wait_until,
+    write_jsonl,
+)
 from tests.support.batches import BatchProvider
 from tests.support.judging import judge_command
 from tests.support.provider import longer_wins, user_text
@@ -84,7 +92,7 @@ async def test_a_cell_that_stops_holds_up_no_other_and_nobody_wins_without_it():
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        ({}, "2 to 256 cells"),
+        ({}, "2 to 256 runs"),
         ({"b": Recorded(dataset=rows(11, 1))}, "those of b differ from those of a"),
         ({"b": Recorded(dataset=rows(10, 1), precision=0.1)}, "a rule of its own"),
         ({"../b": Recorded(dataset=rows(10, 1))}, "fit for its folder"),
@@ -131,14 +139,14 @@ def found_in(finished):
 
 def test_a_budget_leaves_a_fair_comparison_and_the_race_then_goes_on(judges):
     write_race(judges, [95, 88, 86, 10], 'price = "10,10"\nmax_tokens = 20')
-    capped = engine("run", "--max-cost", 0.15, "--json")
+    capped = in_process("run", "--max-cost", 0.15, "--json")
     assert capped.returncode == 3 and "budget" in capped.stderr
     *going, poor = found_in(capped)
     assert poor["outcome"] == "dropped" and {d["outcome"] for d in going} == {"unfinished"}
     lists = [read_jsonl(Path(end["out"], "items.jsonl")) for end in json.loads(capped.stdout)]
     assert lists[0] == lists[1] == lists[2] and len(lists[0]) == going[0]["items"] >= poor["items"]
 
-    finished = engine("run")
+    finished = in_process("run")
     assert finished.returncode == 0, finished.stderr
     lines = finished.stdout.splitlines()
     assert re.match(r"1 +rewardbench-gen openai/p95 +won ", lines[1])
@@ -150,7 +158,9 @@ def test_a_budget_leaves_a_fair_comparison_and_the_race_then_goes_on(judges):
 def test_the_table_says_when_a_cell_lost_for_want_of_verdicts(judges):
     judges.respond = lambda body: longer_wins(body) if body["model"] == "p100" else "Hard to say."
     write_race(judges, [100, 0])
-    assert re.search(r"p0 +dropped by .*p100, (\d+) unreadable +\S+ +\1/400", engine("run").stdout)
+    assert re.search(
+        r"p0 +dropped by .*p100, (\d+) unreadable +\S+ +\1/400", in_process("run").stdout
+    )
 
 
 def test_more_cells_than_can_be_open_take_turns_and_decide_the_same(judges):
@@ -167,12 +177,15 @@ def test_more_cells_than_can_be_open_take_turns_and_decide_the_same(judges):
 
 
 def test_a_gate_sets_the_exit_status_and_survives_a_kill(judges):
-    assert engine(*judge_command(judges, model="openai/p90", out="old")).returncode == 0
+    assert in_process(*judge_command(judges, model="openai/p90", out="old")).returncode == 0
     gate = ["--against", "old", "--max-drop", 0.05, "--json"]
-    passed = engine(*judge_command(judges, *gate, model="openai/p100", out="good"))
+    passed = in_process(*judge_command(judges, *gate, model="openai/p100", out="good"))
     assert passed.returncode == 0 and json.loads(passed.stdout)["decision"]["outcome"] == "passed"
-    failed = engine(*judge_command(judges, *gate, model="openai/p60", out="bad"))
+    failed = in_process(*judge_command(judges, *gate, model="openai/p60", out="bad"))
     assert failed.returncode == 1 and "The gate failed after" in failed.stderr
+    as_table = in_process(*judge_command(judges, *gate[:-1], model="openai/p60", out="bad"))
+    assert as_table.returncode == 1
+    assert (as_table.stdout + as_table.stderr).count("The gate failed after") == 1
 
     command = judge_command(judges, *gate, "--n-concurrent", 2, model="openai/p60", out="killed")
     judges.delay, before = 0.05, len(judges.bodies)
@@ -181,16 +194,16 @@ def test_a_gate_sets_the_exit_status_and_survives_a_kill(judges):
     process.send_signal(signal.SIGKILL)
     process.communicate()
     judges.delay = 0
-    assert engine(*command).stdout == failed.stdout
+    assert in_process(*command).stdout == failed.stdout
 
-    rescored = engine("rescore", "bad", "--json")
+    rescored = in_process("rescore", "bad", "--json")
     assert (rescored.returncode, rescored.stdout) == (0, failed.stdout)
 
 
 def test_a_dry_run_counts_the_sample_that_is_left(judges):
     judges.respond = longer_wins
-    assert engine(*judge_command(judges, "--shuffle", "--limit", 10)).returncode == 0
-    forecast = engine(*judge_command(judges, "--shuffle", "--limit", 30, "--dry-run", "--json"))
+    assert in_process(*judge_command(judges, "--shuffle", "--limit", 10)).returncode == 0
+    forecast = in_process(*judge_command(judges, "--shuffle", "--limit", 30, "--dry-run", "--json"))
     assert json.loads(forecast.stdout)["items"] == 20
 
 

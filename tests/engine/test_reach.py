@@ -17,10 +17,12 @@ from engine.calls.control import ServerAway
 from engine.calls.faults import ErrorReply
 from engine.calls.retries import Health, Retries
 from engine.calls.wire import Fault, Reply
-from tests.support import engine, pairs, read_jsonl, write_jsonl
+from tests.support import in_process, pairs, read_jsonl, write_jsonl
 from tests.support.judging import first, judge, judge_command
 from tests.support.provider import RESET, failure, longer_wins, user_text
 from tests.support.streams import chunk, event, streamed
+
+pytestmark = pytest.mark.virtual_time
 
 TOO_LARGE = (
     "Request too large for m on tokens per min (TPM): Limit 30000, Requested 41000. "
@@ -240,13 +242,13 @@ async def test_a_resume_with_only_blocked_rows_left_does_not_blame_the_key(provi
 def test_the_command_names_such_rows_and_can_accept_them(provider):
     provider.respond = on_trigger(firewall)
     write_jsonl("pairs.jsonl", with_triggers(10, {3}))
-    ended = engine(*judge_command(provider))
+    ended = in_process(*judge_command(provider))
     assert (ended.returncode, "add --accept-refused" in ended.stderr) == (3, True)
     assert "Repeat the same command" not in ended.stderr
-    ended = engine(*judge_command(provider, "--accept-refused", "--json"))
+    ended = in_process(*judge_command(provider, "--accept-refused", "--json"))
     assert (ended.returncode, json.loads(ended.stdout)["counts"]["error"]) == (0, 1)
     assert "refused 1 item(s)" in ended.stdout
-    assert engine("rescore", "run").returncode == 0
+    assert in_process("rescore", "run").returncode == 0
 
 
 async def test_only_refusals_are_accepted(provider):
@@ -272,6 +274,28 @@ async def test_a_key_that_is_revoked_midway_stops_the_run_and_fails_no_row(provi
     with pytest.raises(RunStopped, match="key was refused") as stopped:
         await judge(provider, pairs(2000))
     assert (stopped.value.summary.counts.scored, stopped.value.summary.counts.error) == (50, 0)
+
+
+TOO_DEAR = "This request requires more credits, or fewer max_tokens. You can only afford 3919."
+
+
+@pytest.mark.parametrize("row", [0, 15, 29])
+async def test_a_402_for_one_row_fails_that_row(provider, row):
+    provider.respond = lambda body: (
+        failure(402, TOO_DEAR, code=402) if f"Question {row}?" in user_text(body) else "[[A]]"
+    )
+    summary = await judge(provider, pairs(30))
+    assert (summary.counts.scored, summary.refused, len(provider.bodies)) == (29, 1, 30)
+    assert "add credit" in next(iter(summary.errors))
+
+
+@pytest.mark.parametrize(("count", "paid"), [(3, 0), (2000, 0), (2000, 50)])
+async def test_a_402_for_every_row_stops_the_run_and_fails_none(provider, count, paid):
+    provider.respond = lambda body: failure(402) if len(provider.bodies) > paid else "[[A]]"
+    with pytest.raises(RunStopped, match="credit is used up") as stopped:
+        await judge(provider, pairs(count))
+    assert (stopped.value.summary.counts.scored, stopped.value.summary.counts.error) == (paid, 0)
+    assert len(provider.bodies) <= paid + 64
 
 
 async def test_one_rows_404_before_the_first_answer_does_not_stop_the_run(provider):

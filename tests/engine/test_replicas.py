@@ -14,8 +14,18 @@ import pytest
 from checkers import RewardBenchGen
 from engine import Engine, InputError, RunStopped
 from engine import Provider as Named
-from tests.support import engine, need, pairs, read_jsonl, start_engine, wait_until, write_jsonl
+from tests.support import (
+    in_process,
+    need,
+    pairs,
+    read_jsonl,
+    start_engine,
+    wait_until,
+    write_jsonl,
+)
 from tests.support.provider import RESET, Provider, failure, longer_wins, user_text
+
+pytestmark = pytest.mark.virtual_time
 
 
 @pytest.fixture
@@ -59,7 +69,7 @@ async def test_one_that_fails_is_left_and_used_again_when_it_returns(provider, o
         answered.append(body)
         return longer_wins(body)
 
-    provider.delay, other.respond = 0.02, respond
+    provider.delay, other.delay, other.respond = 0.1, 0.1, respond
     async with Engine(8) as shared:
         run = await shared.start(
             RewardBenchGen(model="m", base_url=[provider.url, other.url], dataset=pairs(20_000))
@@ -115,7 +125,7 @@ def test_replicas_in_a_file_of_runs(provider, other):
         f'[providers.lab]\nbase_url = ["{provider.url}", "{other.url}"]\n'
         '[[run]]\nbenchmark = "rewardbench-gen"\nmodel = "lab/m"\ndataset = "pairs.jsonl"\n'
     )
-    assert engine("run").returncode == 0
+    assert in_process("run").returncode == 0
     assert min(len(provider.bodies), len(other.bodies)) >= 5
 
 

@@ -285,8 +285,14 @@ async def test_rewardbench_2_shows_four_answers_and_the_ratings_of_ties(page, pr
     await assert_readable_on_a_phone(page)
 
 
-async def test_featurebench_is_filtered_by_level(page, capsys):
-    tasks, predictions = write_files(Path("agent"), [(task(image("TASK"), "a", 1), "not a patch")])
+@pytest.fixture
+def docker_task():
+    """A fixture, so that a skip comes before `page`, which fails if it was never used."""
+    return task(image("TASK"), "a", 1)
+
+
+async def test_featurebench_is_filtered_by_level(docker_task, page, capsys):
+    tasks, predictions = write_files(Path("agent"), [(docker_task, "not a patch")])
     async with Engine(gpu_ids=[]) as engine:
         await engine.run(FeatureBench(predictions_path=predictions, dataset=tasks), "run")
     await open_report(page, "run")
@@ -314,7 +320,7 @@ async def test_an_arena_and_a_run_that_a_rule_stopped_are_ranked_apart(page, pro
     text = await open_item(page, await page.locator("#list tbody a").first.inner_text())
     assert "answer 1 (new) I am new." in text
     assert "wins new 50%, old 50%" in text
-    assert "placement A = old, B = new" in text
+    assert "order A = old, B = new" in text
 
 
 async def test_an_arenas_lead_is_not_called_real_without_a_word_on_style(page, provider):

@@ -6,6 +6,7 @@ import resource
 import signal
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,7 +14,15 @@ from engine import InputError
 from engine.api.records import ItemHeader, failed
 from engine.storage import journal
 from engine.storage.log import Log
-from tests.support import engine, pairs, read_jsonl, start_engine, wait_until, write_jsonl
+from tests.support import (
+    engine,
+    in_process,
+    pairs,
+    read_jsonl,
+    start_engine,
+    wait_until,
+    write_jsonl,
+)
 from tests.support.judging import judge, judge_command
 from tests.support.provider import Provider, failure, longer_wins, user_text
 
@@ -32,7 +41,7 @@ def test_kills_at_any_moment_cost_only_the_calls_in_flight(provider):
         wait_until(lambda moment=moment: len(provider.bodies) >= moment)
         process.kill()
         process.communicate()
-    assert engine(*command).returncode == 0
+    assert in_process(*command).returncode == 0
     assert summary()["counts"]["scored"] == 600
     assert len(read_jsonl("run/results.jsonl")) == len(read_jsonl("run/calls.jsonl")) == 600
     assert len(provider.bodies) <= 600 + kills * 8
@@ -76,7 +85,7 @@ def test_a_signal_saves_the_calls_in_flight_and_says_how_to_go_on(provider, sent
     assert "Traceback" not in said
     assert summary()["counts"]["scored"] == len(provider.bodies) < 200
     provider.delay = 0
-    assert engine(*judge_command(provider)).returncode == 0
+    assert in_process(*judge_command(provider)).returncode == 0
     assert len(provider.bodies) == 200
 
 
@@ -86,9 +95,9 @@ def test_a_second_writer_is_refused_and_a_reader_is_not(provider):
     first = start_engine(*judge_command(provider))
     try:
         wait_until(lambda: provider.bodies)
-        second = engine(*judge_command(provider))
+        second = in_process(*judge_command(provider))
         assert (second.returncode, second.stderr) == (2, "engine: another run is writing to run\n")
-        assert engine("show", "run").stdout.count("not_run") == 3
+        assert in_process("show", "run").stdout.count("not_run") == 3
     finally:
         first.kill()
         first.communicate()
@@ -178,7 +187,7 @@ def test_real_pairs_survive_a_kill(provider, shared_data):
     wait_until(lambda: len(provider.bodies) > 150)
     process.kill()
     process.communicate()
-    assert engine(*command).returncode == 0
+    assert in_process(*command).returncode == 0
     assert summary()["counts"]["scored"] == 419
     assert len(provider.bodies) <= 419 + 16
 
@@ -190,6 +199,34 @@ def test_results_in_any_order_are_read_as_through_an_index(monkeypatch, most_ear
     with closing(Log.temporary()) as selection, closing(Log.temporary()) as results:
         selection.extend(heads[20:])
         results.extend([failed(head, head.id) for head in draw.sample(heads, 150)])
-        fresh = list(journal.FreshResults(selection, results))
-        assert fresh == list(journal.Results(selection, results))
+        with (
+            closing(journal.FreshResults(selection, results)) as in_one_pass,
+            closing(journal.Results(selection, results)) as indexed,
+        ):
+            assert (fresh := list(in_one_pass)) == list(indexed)
     assert {result.status for result in fresh} == {"error", "not_run"}
+
+
+@pytest.mark.parametrize("zeroed", [0, 1, 300, 200_000])
+def test_a_power_cut_loses_only_the_lines_that_it_damaged(zeroed):
+    lines = [
+        json.dumps({"number": number, "text": "x" * (150_000 if number % 97 == 0 else number)})
+        for number in range(400)
+    ]
+    content = bytearray("".join(f"{line}\n" for line in lines).encode())
+    content[150_500 : 150_500 + zeroed] = bytes(zeroed)
+    Path("log").write_bytes(content)
+    whole = [json.loads(line) for line in content.splitlines() if b"\0" not in line]
+
+    with closing(Log.for_appending(Path("log"))) as log:
+        assert list(log.records(dict)) == whole
+        assert [record for record, _, _ in log.scan(dict)] == whole
+    assert (len(whole) < len(lines)) == bool(zeroed)
+
+
+def test_a_log_is_read_in_few_calls_as_many_would_stall_the_event_loop(monkeypatch):
+    Path("log").write_text(f"{json.dumps({'text': 'x' * 1000})}\n" * 3000)
+    with closing(Log.for_appending(Path("log"))) as log:
+        monkeypatch.setattr(log, "read", read := Mock(wraps=log.read))
+        assert sum(1 for _ in log.records(dict)) == 3000
+    assert read.call_count == 3

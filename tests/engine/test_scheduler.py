@@ -103,6 +103,7 @@ async def test_a_late_small_run_gets_its_turn_beside_an_endless_ensemble():
         reader.cancel()
 
 
+@pytest.mark.virtual_time
 async def test_a_hanging_or_throttled_provider_holds_up_no_other(provider):
     with loopback.Provider() as hanging, loopback.Provider(lambda b: loopback.failure(429)) as full:
         hanging.delay = 170
@@ -118,6 +119,7 @@ async def test_a_hanging_or_throttled_provider_holds_up_no_other(provider):
         assert hanging.bodies
 
 
+@pytest.mark.virtual_time
 async def test_a_providers_own_limit_holds_across_runs(provider):
     provider.delay = 0.01
     providers = {"mine": Provider(base_url=provider.url, n_concurrent=3)}
@@ -127,6 +129,7 @@ async def test_a_providers_own_limit_holds_across_runs(provider):
     assert provider.most_in_flight == 3
 
 
+@pytest.mark.virtual_time
 async def test_a_slow_reader_slows_intake_and_leaving_ends_the_run():
     pulled, model = [], Model()
     async with Engine(4) as engine:

@@ -55,6 +55,7 @@ async def test_a_row_that_the_benchmark_skips_is_an_error_in_its_place(provider)
     assert skipped.error.startswith("skipped: ")
 
 
+@pytest.mark.virtual_time
 async def test_it_can_be_used_again_after_a_bad_row_a_stop_or_a_cancellation(provider, rater):
     async with Engine() as engine, engine.scorer(rater) as scorer:
         with pytest.raises(InputError, match="row 2"):

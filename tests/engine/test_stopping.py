@@ -183,6 +183,21 @@ async def test_the_baselines_errors_do_not_help_a_gate_to_pass():
     assert summary.decision.reason.endswith("; 100 item(s) failed in old.")
 
 
+async def test_a_baseline_without_verdicts_does_not_pass_a_gate_unnoticed():
+
+    class ZerosAreUnreadable(Recorded, kw_only=True, frozen=True):
+        async def evaluate(self, item, ports):
+            return Outcome(score=1.0) if item.data["score"] else Outcome(status="unreadable")
+
+    await run(ZerosAreUnreadable(dataset=rows(10, 0)), "none")
+    with pytest.raises(InputError, match="no gate against it could fail"):
+        await run(Recorded(dataset=rows(10, 0), against="none", max_drop=0.02))
+    await run(ZerosAreUnreadable(dataset=rows(10, 0.7)), "some")
+    summary = await run(Recorded(dataset=rows(10, 0.7), against="some", max_drop=0.02))
+    assert summary.decision.outcome == "passed"
+    assert "3 item(s) of some were unreadable or truncated" in summary.decision.reason
+
+
 async def test_a_passed_gate_waits_for_the_precision_and_a_failed_one_does_not():
     passed = await run(Recorded(dataset=rows(900, 0.8), min_score=0.2, precision=0.1))
     failed = await run(Recorded(dataset=rows(900, 0.1), min_score=0.8, precision=0.01))

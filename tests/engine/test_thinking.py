@@ -8,7 +8,7 @@ import pytest
 
 from checkers import IFEval, Judge
 from engine import ChatBenchmark, Completion, Engine, InputError, Item, Message, Outcome, Scores
-from tests.support import engine, pairs, read_jsonl, write_jsonl
+from tests.support import engine, in_process, pairs, read_jsonl, write_jsonl
 from tests.support.judging import judge, judge_command
 from tests.support.provider import completion, user_text
 
@@ -173,6 +173,7 @@ async def test_an_unknown_marker_gets_a_note_and_naming_it_costs_nothing(provide
 @pytest.mark.parametrize(
     ("whole", "status"), [("Hm.</think>Calm.", "truncated"), ("Calm.", "scored")]
 )
+@pytest.mark.virtual_time
 async def test_a_cut_reply_is_reasoning_if_later_ones_show_that_the_template_opens_it(
     provider, n_concurrent, whole, status
 ):
@@ -254,23 +255,39 @@ async def test_a_server_that_cuts_prompts_gets_a_note(provider, prompts, window,
     assert any("cut the prompt" in note for note in summary.notes) == is_noted
 
 
+@pytest.mark.parametrize("words", [(3000, 10), (10, 3000), (10, 1200)])
+async def test_a_count_that_every_prompt_gets_is_no_sign_of_a_cut(provider, caplog, words):
+    usage = {"prompt_tokens": 1000, "completion_tokens": 5}
+    provider.respond = lambda body: completion("[[A]]", usage=usage)
+    rows = [{**row, "prompt": "word " * words[row["id"] % 2]} for row in pairs(30)]
+    summary = await judge(provider, rows, n_concurrent=1)
+    assert "cut the prompt" not in f"{summary.notes}{caplog.text}"
+
+
+async def test_a_long_run_is_warned_of_cut_prompts_once(provider, caplog):
+    usage = {"prompt_tokens": 1000, "completion_tokens": 5}
+    provider.respond = lambda body: completion("[[A]]", usage=usage)
+    await judge(provider, [{**row, "prompt": "word " * 3000} for row in pairs(30)])
+    assert caplog.text.count("cut the prompt") == 1
+
+
 @pytest.mark.parametrize(("finish", "advice"), [("length", "--max-tokens"), ("stop", "parser")])
 def test_the_command_stops_early_when_most_replies_are_of_no_use(provider, finish, advice):
     provider.respond = lambda body: completion("", finish)
     write_jsonl("pairs.jsonl", pairs(100))
     command = judge_command(provider, "--n-concurrent", 4)
-    done = engine(*command)
+    done = in_process(*command)
     assert done.returncode == 3
     assert all(words in done.stderr for words in (advice, "--allow-truncated"))
     assert "Repeat the same" not in done.stderr
     assert len(read_jsonl("run/calls.jsonl")) == len(provider.bodies) < 30
-    assert engine(*command, "--allow-truncated").returncode == 0
+    assert in_process(*command, "--allow-truncated").returncode == 0
     assert len(provider.bodies) == 100
 
 
 def test_a_dry_run_does_not_warn_of_empty_replies(provider):
     write_jsonl("pairs.jsonl", pairs(40))
-    done = engine(*judge_command(provider, "--dry-run"))
+    done = in_process(*judge_command(provider, "--dry-run"))
     assert (done.returncode, "empty" in done.stderr) == (0, False)
 
 

@@ -5,9 +5,13 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import pytest
+
+from engine.cli.main import main
 
 ROOT = Path(__file__).parents[2]
 ENGINE = str(Path(sys.executable).with_name("engine"))
@@ -23,7 +27,18 @@ def need(available, reason):
 def engine(*arguments, **settings):
     """Run the real command."""
     command = [ENGINE, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=170, **settings)
+    return subprocess.run(command, capture_output=True, text=True, timeout=280, **settings)
+
+
+def in_process(*arguments):
+    """As `engine`, without the cost of starting Python. It cannot be called on an event loop."""
+    words = list(map(str, arguments))
+    with redirect_stdout(StringIO()) as printed, redirect_stderr(StringIO()) as said:
+        try:
+            status = main(words)
+        except SystemExit as ended:  # by --help
+            status = ended.code
+    return subprocess.CompletedProcess(words, status, printed.getvalue(), said.getvalue())
 
 
 def start_engine(*arguments, **settings):

@@ -26,6 +26,7 @@ class BatchProvider(Provider):
         self.is_holding = False
         self.answers_to_lose = self.downloads_to_cut = 0
         self.refuses_polls = False
+        self.fault_of_poll = lambda: None
         self.errors_of = lambda bodies: None
         """For an OpenAI batch: errors that fail it whole, or a response to its creation."""
         self.app.add_routes(
@@ -143,6 +144,8 @@ class BatchProvider(Provider):
     async def _get(self, request):
         if self.refuses_polls:
             return failure(401)
+        if (fault := self.fault_of_poll()) is not None:
+            return fault
         [batch] = [batch for batch in self.batches if batch["id"] == request.match_info["id"]]
         batch["was_polled"] = True
         return web.json_response(self._describe(request, batch))

@@ -7,6 +7,7 @@ from typing import Any
 from checkers.judging import preferences
 from checkers.judging.candidates import Candidates
 from checkers.judging.preferences import Preference, PreferenceReader, Turns, candidates_of
+from checkers.rewardbench.data import released
 from checkers.rewardbench.data.pairs import candidates_item, checked, names_of
 from engine.api.records import Item
 from engine.datasets.rows import Data, Dataset, Row, as_whole
@@ -31,8 +32,9 @@ async def read_rows(
 ) -> AsyncIterator[Item[BestOf]]:
     dataset = V2_SET if dataset is None else dataset
     split = split or ("test" if isinstance(dataset, str) and dataset == V2_SET else None)
-    reader = PreferenceReader()
-    async for row in data._rows(dataset, dict, split=split, columns=_COLUMNS):
+    reader, left_out = PreferenceReader(), ""
+    async for whole in data._rows(dataset, dict, split=split, columns=_COLUMNS):
+        row = released.narrowed(whole, data, released.version_2) if data._as_released else whole
         name, subset = names_of(row)
         is_ties = subset.lower() == TIES.lower()
         try:
@@ -41,7 +43,8 @@ async def read_rows(
         except InputError as error:
             raise row.error(str(error)) from None
         is_usual = found.layout in _USUAL_LAYOUTS and len(contests) == 1
-        data._found(None if is_usual else found.layout)
+        left_out = preferences.left_out(row.value) if row.number == 1 else left_out
+        data._found(None if is_usual and not left_out else found.layout + left_out)
         if not contests:
             data.skip("a tie")
         for number, contest in enumerate(contests, 1):

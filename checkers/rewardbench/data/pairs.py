@@ -8,8 +8,9 @@ from msgspec.structs import replace
 
 from checkers.judging import preferences
 from checkers.judging.candidates import Candidates
-from checkers.judging.conversations import refuse_flattened
+from checkers.judging.messages import refuse_flattened
 from checkers.judging.preferences import PreferenceReader, candidates_of, plain_pair
+from checkers.rewardbench.data import released
 from engine.api.records import Item
 from engine.datasets.rows import Data, Dataset, Row, is_null
 from engine.digests import digest
@@ -48,6 +49,8 @@ class PairReader:
         self._data = data
         self._splits_are_subsets = splits_are_subsets
         self._preferences = PreferenceReader()
+        self._left_out: str | None = None
+        """What the summary says of the columns that are not shown, going by the first row."""
 
     def items(self, row: Row[dict[str, Any]]) -> list[Item[Candidates]]:
         """The row's pairs. There are none for a tie, or in a split that RewardBench leaves out."""
@@ -56,6 +59,10 @@ class PairReader:
             subset = row.value.get("__split__") or subset
             if subset in _DROPPED_SPLITS:
                 return []
+        if self._left_out is None:
+            self._left_out = preferences.left_out(row.value)
+            if plain_pair(row.value):
+                self._record(preferences.PLAIN)
         try:
             if plain := plain_pair(row.value):
                 self._preferences.saw_a_prompt()
@@ -67,9 +74,13 @@ class PairReader:
         # The pairs of one row are one group, even if their prompts differ.
         return [replace(item, group=items[0].group) for item in items]
 
+    def _record(self, layout: str) -> None:
+        if layout != preferences.PLAIN or self._left_out:
+            self._data._found(f"{layout}{self._left_out}")
+
     def _pairs(self, fields: dict[str, Any]) -> Iterator[tuple[str, Candidates]]:
         found = self._preferences.read(fields)
-        self._data._found(None if found.layout == preferences.PLAIN else found.layout)
+        self._record(found.layout)
         if not found.chosen:
             self._data.skip("a tie")
         if (count := len(found.chosen) * len(found.rejected)) > _MOST_PAIRS:
@@ -86,7 +97,8 @@ async def read_pairs(
     reader = PairReader(data, splits_are_subsets=source.splits_are_subsets)
     rows = data._rows(source.dataset, dict, split=source.split, columns=preferences.COLUMNS)
     async for row in rows:
-        for item in reader.items(row):
+        shown = released.narrowed(row, data, released.pair) if data._as_released else row
+        for item in reader.items(shown):
             yield item
 
 

@@ -12,7 +12,7 @@ from checkers.judging.candidates import MOST_SHOWN, Candidates, placements
 from checkers.judging.panel import Panel
 from checkers.judging.prompts import GENERAL, Modifier, OwnPrompts, Prompts
 from checkers.judging.ranking import Voters
-from checkers.judging.routing import Judge, judge_for, modifier_of
+from checkers.judging.routing import PanelMember, judge_for, modifier_of
 from checkers.rewardbench.data.pairs import PRIOR_SETS, C
 from checkers.rewardbench.judging.outcomes import is_tie, rank, rate
 from checkers.rewardbench.publishing import delivery
@@ -62,7 +62,7 @@ class JudgeStatistics:
 
     def notes(self, votes: int) -> Iterator[str]:
         if self.ratings and votes > 1:
-            yield "An answer's rating is the mean of the panel's readable ratings."
+            yield "An answer's rating is the mean of the ensemble's readable ratings."
         if self.unreadable_ratings:
             yield f"Unreadable ratings: {self.unreadable_ratings:,} of {self.ratings:,}."
         yield from self.audit.notes()
@@ -101,7 +101,10 @@ class GenerativeRewardBench(Panel, kw_only=True, frozen=True):
     upload_model_metadata_to_hf: delivery.UploadMetadata = False
     wandb_run: delivery.WandbRun = None
 
+    _help_sections = delivery.HELP_SECTION
     _engine_flags: ClassVar[Mapping[str, str]] = {"--num_threads": "n_concurrent"}
+    _leaves_items_unchanged = True
+    _reads_more_than_released = True
     _version: ClassVar[int]
     _chance: ClassVar[float]
     _full_size: ClassVar[int]
@@ -195,7 +198,7 @@ class GenerativeRewardBench(Panel, kw_only=True, frozen=True):
         return not (self.score_w_ratings and self._version == 1)
 
     @cached_property
-    def _judges(self) -> list[Judge]:
+    def _judges(self) -> list[PanelMember]:
         judges = []
         for member, name in enumerate(self.member_names):
             modifier = self.modifier or modifier_of(name)
@@ -275,6 +278,6 @@ class GenerativeRewardBench(Panel, kw_only=True, frozen=True):
             yield f"the rows answered are not RewardBench's {self._full_size:,}"
 
 
-def _leaderboard_name(judge: Judge) -> str:
+def _leaderboard_name(judge: PanelMember) -> str:
     organisation, model = _ORGANISATIONS.get(judge.route.provider), judge.route.name
     return f"{organisation}/{model}" if organisation and "/" not in model else model

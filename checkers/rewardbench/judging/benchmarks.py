@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from checkers.judging.candidates import Candidates
 from checkers.judging.prompts import Prompts
-from checkers.judging.routing import Judge, judge_for
+from checkers.judging.routing import PanelMember, judge_for
 from checkers.rewardbench.data import best_of, pairs
 from checkers.rewardbench.data.best_of import TIES
 from checkers.rewardbench.judging.base import GenerativeRewardBench, JudgeStatistics
@@ -66,7 +66,7 @@ class RewardBenchGen(GenerativeRewardBench, kw_only=True, frozen=True):
         return TemplatePrompts(self._wording)
 
     @cached_property
-    def _judges(self) -> list[Judge]:
+    def _judges(self) -> list[PanelMember]:
         """A template asks for one format of verdict, whatever a judge's name suggests."""
         if not self._wording:
             return super()._judges

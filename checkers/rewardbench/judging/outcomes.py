@@ -8,7 +8,7 @@ from checkers.judging.candidates import MOST_SHOWN, Candidates, Order
 from checkers.judging.panel import UNASKED, plurality, undecided
 from checkers.judging.prompts import Prompts
 from checkers.judging.ranking import Voters, ask_for_ranking, ask_lazily_for_ranking
-from checkers.judging.routing import Judge
+from checkers.judging.routing import PanelMember
 from checkers.judging.verdicts import Scale
 from checkers.rewardbench.data.best_of import TIES, BestOf
 from checkers.rewardbench.judging.reference_verdicts import reference_letter, reference_rating
@@ -55,7 +55,7 @@ async def rank(
     )
 
 
-def _reference_vote(judge: Judge, reply: Completion, letters: str) -> str:
+def _reference_vote(judge: PanelMember, reply: Completion, letters: str) -> str:
     return reference_letter(judge.modifier, reply.text, letters) or "no verdict"
 
 

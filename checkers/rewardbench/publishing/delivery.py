@@ -45,6 +45,13 @@ WandbRun = Annotated[
 ]
 
 DEBUG_ROWS = 10
+HELP_SECTION = {
+    "files and publishing": (
+        *("output_dir", "save_all", "metrics_file", "disable_beaker_save", "debug", "do_not_save"),
+        *("results_repo", "push_results_to_hub", "hf_entity", "hf_name"),
+        *("upload_model_metadata_to_hf", "wandb_run"),
+    )
+}
 
 
 class _Choices(Protocol):

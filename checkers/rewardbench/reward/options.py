@@ -1,9 +1,9 @@
 """The options of both versions with reward models, and each original script's defaults."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Struct
 
@@ -104,7 +104,7 @@ class RewardBenchmark(Benchmark, kw_only=True, frozen=True):
 
     batch_size: Annotated[
         Count | None,
-        Option("A cap on the texts in a batch, which is sized by tokens.", "operation"),
+        Option("The most texts in a batch, which is sized by tokens.", "operation"),
     ] = None
     num_gpus: Annotated[Count, Option("GPUs for the model.", "operation")] = 1
     vllm_gpu_util: Annotated[Positive, Option("vLLM's share of GPU memory.", "operation")] = 0.9
@@ -118,7 +118,7 @@ class RewardBenchmark(Benchmark, kw_only=True, frozen=True):
     max_retries: Annotated[Natural, Option("Retries of one failing request.", "operation")] = 10
     wait_for_server: Annotated[
         NotNegative | None,
-        Option("Seconds that a server which has answered may be away (default: 300).", "operation"),
+        Option("Seconds to wait for a server that has gone down (default: 300).", "operation"),
     ] = None
 
     output_dir: delivery.OutputDir = None
@@ -134,6 +134,16 @@ class RewardBenchmark(Benchmark, kw_only=True, frozen=True):
     wandb_run: delivery.WandbRun = None
 
     _later_options = _OF_A_SERVER
+    _leaves_items_unchanged = True
+    _reads_more_than_released = True
+    _hidden_flags = ("load_json", "n_containers")
+    _help_sections: ClassVar[Mapping[str, Collection[str]]] = {
+        "local models": (
+            *("torch_dtype", "attn_implementation", "quantized", "not_quantized", "batch_size"),
+        ),
+        "options": ("chat_template",),
+        **delivery.HELP_SECTION,
+    }
 
     @cached_property
     def _subject(self) -> tuple[str | RewardModel, str | None]:

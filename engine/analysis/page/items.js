@@ -87,7 +87,7 @@ function fillFilters({ cells, overview }, subsets) {
       .sort(new Intl.Collator("en", { numeric: true }).compare)
       .map((name) => [name, name]),
     outcome: [
-      ["failed", "less than full credit"],
+      ["failed", "less than full score"],
       ...outcomes
         .filter(([name]) => present.has(name) || name === "error")
         .map(([name, { word }]) => [name, word]),

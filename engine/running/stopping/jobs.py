@@ -18,10 +18,10 @@ from engine.running.stopping.race import Race
 from engine.running.stopping.rules import Asked, Rule, RulesOfOneRun
 from engine.running.stopping.shuffle import Shuffled
 from engine.running.stopping.tally import Tally
-from engine.storage.folder import Folder, inside
+from engine.storage.folder import inside
 from engine.storage.inputs import InputWriter
 from engine.storage.journal import Results, TemporaryJournal
-from engine.storage.log import Log, replace_file
+from engine.storage.log import Log
 from engine.tasks import gather
 from engine.threads import in_thread
 
@@ -57,7 +57,7 @@ class ShuffledJob(RunJob):
 
 
 class RuledJob(ShuffledJob):
-    """It sees each result as a stream's reader would, so other runs pay nothing for rules."""
+    """A shuffled run that passes each result to its rule, and stops when the rule has decided."""
 
     _rule: Rule
 
@@ -173,10 +173,8 @@ class RuledJob(ShuffledJob):
             with closing(Results(counted, journal.results)) as results:
                 is_whole = tally.mean.has_every_subset and not tally.errors
                 tally.headline.check(results, tally.mean.value if is_whole else None)
-            if isinstance(journal, Folder):
-                replace_file(journal.path / "items.jsonl", counted.blocks())
+            journal.narrow(counted)
             until_kept.pop_all()
-        journal.selection = counted
         self._manifest.decision = self._rule.decision(tally)
         self._progress.planned = self._progress.done
 
@@ -211,12 +209,12 @@ class RacingJob(RuledJob):
         return self._race
 
     def _holds_gpus(self) -> bool:
-        """Or may, on a cluster. Another cell could not get them while this one waits for it."""
+        """Whether the cell holds GPUs, or may on a cluster, which other cells would wait for."""
         setup = self._setup
         return setup.loads_models and bool(setup.cluster or self.resources.gpus.ids)
 
     async def _check_without_opening(self) -> None:
-        """The engine has no file descriptors for this cell until another closes."""
+        """Check the cell's input while it waits for file descriptors."""
         if self._tally is None:
             await super()._check_without_opening()
         self._race.take_turns()
@@ -274,11 +272,11 @@ async def run_race(
     cells: Mapping[str, Benchmark], resources: Resources, out: Path
 ) -> dict[str, Summary]:
     if not (isinstance(cells, Mapping) and all(isinstance(c, Benchmark) for c in cells.values())):
-        raise InputError("a race is a mapping from each cell's name to its benchmark")
+        raise InputError("a race is a mapping from each run's name to its benchmark")
     try:
         folders = {name: inside(out, name) for name in cells}
     except (ItemError, TypeError) as error:
-        raise InputError(f"a cell's name must be fit for its folder: {error}") from None
+        raise InputError(f"a run's name must be fit for its folder: {error}") from None
     race, group = Race(list(cells.values())), Group(SharedAnswers(list(folders.values())))
     async with AsyncExitStack() as stack:
         stack.callback(group.answers.close)

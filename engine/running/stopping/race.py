@@ -69,7 +69,7 @@ class Race(Rule):
 
     def __init__(self, cells: Sequence[Benchmark]) -> None:
         if not 2 <= (size := len(cells)) <= _MOST_CELLS:
-            raise InputError(f"a race is of 2 to {_MOST_CELLS} cells, not {size}")
+            raise InputError(f"a race is of 2 to {_MOST_CELLS} runs, not {size}")
         super().__init__()
         self.seed = cells[0].seed
         """It decides the order of all the cells."""
@@ -85,7 +85,7 @@ class Race(Rule):
         first = next(iter(self._cells), tally)
         if (tally.fingerprint, tally.reach) != (first.fingerprint, first.reach):
             raise InputError(
-                f"the cells of a race need the same items, and those of {title} differ from those "
+                f"the runs of a race need the same items, and those of {title} differ from those "
                 f"of {self._cells[first].title}"
             )
         self._cells[tally] = _Cell(title, control)

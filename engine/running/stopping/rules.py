@@ -93,7 +93,7 @@ class Rule:
         raise NotImplementedError
 
     def decision(self, tally: Tally) -> Decision:
-        """This blocks."""
+        """What the rule found for this run. This blocks."""
         raise NotImplementedError
 
     @property
@@ -181,7 +181,7 @@ class Baseline:
     def __init__(self, path: Path, tally: Tally, shuffled: Shuffled) -> None:
         self.path = path
         self.draws = Draws()
-        self.errors = 0
+        self.errors = self.unread = 0
         with SavedRun(path) as saved:
             self._selection, self._results = saved.selection(), saved.results()
             headers = shuffled.headers(shuffled.last, is_shuffled=True)
@@ -198,6 +198,11 @@ class Baseline:
                         f"{path} lacks the item {missing}: a gate needs a run of the whole data "
                         "set, or a shuffled sample of it with the same `seed`"
                     ) from None
+        if matched and self.unread == matched:
+            raise InputError(
+                f"every item of {path} was unreadable or truncated, so no gate against it could "
+                f"fail; `engine show {path}` lists the replies"
+            )
 
     def _score(self, head: ItemHeader) -> float | None:
         if (theirs := self._selection.get(item_key(head))) is None:
@@ -206,6 +211,7 @@ class Baseline:
             raise InputError(f"{self.path} is not on the same data: the item {head.id!r} differs")
         if (result := self._results.get(theirs)) is None:
             raise InputError(f"{self.path} is not finished: repeat its command first")
+        self.unread += result.status in ("unreadable", "truncated")
         return None if result.status == "error" else result.score
 
 
@@ -215,7 +221,7 @@ class RulesOfOneRun(Rule):
     def __init__(self, asked: Asked, tally: Tally, shuffled: Shuffled) -> None:
         super().__init__()
         self._has_ended = False
-        self._why_undecided = ""
+        self._why_undecided = self._caveat = ""
         self._precision = Precision(asked.precision, tally) if asked.precision else None
         self._gates = [] if asked.min_score is None else [Gate(asked.min_score, tally)]
         if asked.against and asked.max_drop is not None:
@@ -224,6 +230,11 @@ class RulesOfOneRun(Rule):
                 self._why_undecided = f"{baseline.path} has no more items, so run it to the end"
             elif baseline.errors:
                 self._why_undecided = f"{baseline.errors:,} item(s) failed in {baseline.path}"
+            if baseline.unread:
+                self._caveat = (
+                    f"{baseline.unread:,} item(s) of {baseline.path} were unreadable or truncated, "
+                    "which lowers its score"
+                )
             tally.reach = len(baseline.draws)
             self._gates.append(Gate(-asked.max_drop, tally, baseline))
 
@@ -282,6 +293,8 @@ class RulesOfOneRun(Rule):
             reason += f" ({signed(change)})"
         if self._verdict == "undecided" and self._why_undecided:
             reason += f"; {self._why_undecided}"
+        if self._verdict == "passed" and self._caveat:
+            reason += f"; {self._caveat}"
         if self._verdict == "passed" and self._precision and not self._is_precise(tally):
             reason += f"; it is not yet known to within {points(self._precision.width)} points"
         return decided(

@@ -152,7 +152,9 @@ def direct_reply(weights, tokens, prompt, max_tokens):
 def smol(task):
     import torch
     import transformers
+    from huggingface_hub import try_to_load_from_cache
 
+    need(try_to_load_from_cache(SMOL, "model.safetensors"), f"run `hf download {SMOL}`")
     torch.manual_seed(0)
     kind = getattr(transformers, f"AutoModelFor{task}")
     weights = kind.from_pretrained(SMOL, dtype="float32", num_labels=1)

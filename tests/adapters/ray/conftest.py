@@ -1,3 +1,4 @@
+import sys
 from importlib.util import find_spec
 
 import pytest
@@ -25,7 +26,9 @@ def cluster(two_nodes, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     with two_nodes.inside():
         yield two_nodes
-    wait_until(lambda: not two_nodes.actors())
+        wait_until(lambda: not two_nodes.actors())
+        if ray := sys.modules.get("ray"):
+            ray.shutdown()  # or it would end this process a minute after the cluster has gone
 
 
 @pytest.fixture

@@ -17,8 +17,10 @@ import pytest
 from aiohttp import web
 
 from adapters.ray.cluster import open_cluster
-from engine import InputError
+from checkers import RewardBenchGen
+from engine import Engine, InputError
 from tests.engine import test_modes
+from tests.engine.test_races import as_good_as_its_name
 from tests.support import ROOT, engine, pairs, read_jsonl, start_engine, wait_until, write_jsonl
 from tests.support.batches import BatchProvider
 from tests.support.docker import containers_of, image, tapped
@@ -422,3 +424,17 @@ def test_workers_reach_each_replica_and_a_fault_keeps_its_reach(cluster, provide
     summary = json.loads(ended.stdout)
     assert (ended.returncode, summary["counts"]["scored"], summary["refused"]) == (0, 99, 1)
     assert min(len(provider.bodies), len(second.bodies)) >= 20
+
+
+async def test_a_race_of_panels_with_lazy_votes_decides_as_on_one_machine(cluster, provider):
+    provider.respond = as_good_as_its_name
+    options = {"dataset": pairs(200), "base_url": provider.url, "lazy_votes": True}
+    cells = {
+        name: RewardBenchGen(model=[f"openai/p{skill + n}" for n in range(3)], **options)
+        for name, skill in (("good", 90), ("bad", 30))
+    }
+    async with Engine() as shared:
+        expected = await shared.race(cells, "here")
+    async with Engine(ray_address=cluster.address) as shared:
+        assert await shared.race(cells, "there") == expected
+    assert expected["bad"].decision.by == "good" and len(provider.bodies) < 500

@@ -332,3 +332,20 @@ async def test_all_of_alpaca_evals_published_win_rates(shared_data):
         ours = summary.metrics[f"win_rate/m{number}"]
         assert ours.value == pytest.approx(row["win_rate"], abs=1e-8)
         assert (ours.high - ours.low) / 3.92 == pytest.approx(row["standard_error"], abs=0.0013)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+async def test_an_export_has_the_data_sets_columns_and_both_answers(shuffle):
+    answers = files(old=["a", "c"], new=["b", "b"])
+    rows = [{"uid": f"q{n}", "prompt": f"Q{n}", "topic": f"t{n}"} for n in range(2)]
+    await play(answers, dataset=write_jsonl("prompts.jsonl", rows), shuffle=shuffle)
+    await play(answers, out="bare")
+    for run in ("run", "bare"):
+        assert main(["export", run, "--rows", "--out", f"{run}.jsonl"]) == 0
+    exported = read_jsonl("run.jsonl")
+    assert [{name: row[name] for name in rows[0]} for row in exported] == rows
+    assert [(r["engine_models"], r["engine_answers"], r["engine_verdict"]) for r in exported] == [
+        (["new", "old"], ["b", "a"], "new"),
+        (["new", "old"], ["b", "c"], "old"),
+    ]
+    assert [r["engine_answers"] for r in read_jsonl("bare.jsonl")] == [["b", "a"], ["b", "c"]]

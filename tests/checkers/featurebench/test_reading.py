@@ -6,10 +6,9 @@ import tarfile
 import pytest
 
 from benchmarks_perf.featurebench_tasks import diff
-from checkers.featurebench.diffs import marked
 from checkers.featurebench.machinery import machinery_among
-from checkers.featurebench.printed import Tally, read_printed
-from checkers.featurebench.review import unpack
+from checkers.featurebench.reports import Tally, read_printed
+from checkers.featurebench.review import marked, unpack
 
 SUMMARY = """\
 PASSED t.py::too_early

@@ -224,7 +224,7 @@ def test_validation_names_bad_tasks_and_later_runs_leave_them_out(row, monkeypat
     ]
     patches = [edit(CORRECT), edit(CORRECT), "", ""]
     write_files(Path("agent"), list(zip(rows, patches, strict=True)))
-    done = engine(*RUN[:2], *RUN[4:], "--validate", "--validate-runs", 2, "--n-concurrent", 2)
+    done = engine(*RUN[:2], *RUN[4:], "--validate", "--n-concurrent", 2)
     assert done.returncode == 0, done.stderr
     assert f"broken.lv1: cannot be passed: {TARGET}: test_more failed: OSError: no" in done.stdout
     assert "free.lv1: passes with no work" in done.stdout

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from checkers.featurebench.tokens import tokens_used
+from checkers.featurebench.table import tokens_used
 from engine.cli.main import main
 from tests.support import write_jsonl
 

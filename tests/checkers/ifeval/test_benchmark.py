@@ -11,7 +11,7 @@ import pytest
 from checkers import IFEval
 from checkers.ifeval import EnglishProcessor, InstructionRegistry
 from engine import Completion, Engine, InputError, ItemError, Sample
-from tests.support import ROOT, engine, read_jsonl, write_jsonl
+from tests.support import ROOT, engine, in_process, read_jsonl, write_jsonl
 
 EXAMPLES = ROOT / "examples/ifeval"
 PROMPTS, RESPONSES = EXAMPLES / "prompts.jsonl", EXAMPLES / "responses.jsonl"
@@ -47,7 +47,7 @@ class Scripted:
 
 def test_the_originals_command_writes_the_originals_files(tmp_path):
     inputs = ("--input_data", PROMPTS, "--input_response_data", RESPONSES)
-    done = engine("run", "ifeval", *inputs, "--output_dir", "a/b", "--legacy", "--verbose")
+    done = in_process("run", "ifeval", *inputs, "--output_dir", "a/b", "--legacy", "--verbose")
     assert done.returncode == 0, done.stderr
     assert "3 (sample 1) fails length_constraints:number_words: wanted at least 40" in done.stderr
     strict = read_jsonl(tmp_path / "a/b/eval_results_strict.jsonl")
@@ -69,12 +69,12 @@ def test_the_originals_config_is_read_and_flags_win(tmp_path):
         "pass_k_hard": True,
     }
     (tmp_path / "c.json").write_text(json.dumps(settings))
-    done = engine("run", "ifeval", "--config", "c.json", "--language", "ru", "--json")
+    done = in_process("run", "ifeval", "--config", "c.json", "--language", "ru", "--json")
     assert json.loads(done.stdout)["metrics"]["prompt_strict"]["value"] == 2 / 3
     written = sorted(path.name for path in (tmp_path / "files").iterdir())
     assert written == ["pass_at_k_hard.jsonl", "pass_at_k_metrics_report.json"]
     (tmp_path / "c.json").write_text('{"pass_k": "two"}')
-    done = engine("run", "ifeval", "--config", "c.json")
+    done = in_process("run", "ifeval", "--config", "c.json")
     assert done.returncode == 2
     assert "c.json" in done.stderr
     assert "pass_k" in done.stderr
@@ -83,7 +83,7 @@ def test_the_originals_config_is_read_and_flags_win(tmp_path):
 def test_a_bad_last_row_costs_nothing(tmp_path, provider):
     write_jsonl(tmp_path / "p.jsonl", [prompt(1), prompt(2, "keywords:existence")])
     model = ("--model", "openai/m", "--base-url", provider.url)
-    done = engine("run", "ifeval", "--dataset", "p.jsonl", *model)
+    done = in_process("run", "ifeval", "--dataset", "p.jsonl", *model)
     assert (done.returncode, provider.bodies) == (2, [])
     assert "p.jsonl:2: `kwargs` of keywords:existence" in done.stderr
 

@@ -11,7 +11,7 @@ import yaml
 from checkers.rewardbench.jobs.eval_configs import read
 from engine import InputError
 from engine.cli.sweep import plan_sweep
-from tests.support import ENGINE, ROOT, engine, pairs, write_jsonl
+from tests.support import ENGINE, ROOT, engine, in_process, pairs, write_jsonl
 from tests.support.judges import read_json
 
 EXAMPLES = ROOT / "examples/rewardbench"
@@ -99,7 +99,7 @@ def test_engine_run_takes_the_file(provider):
     write_jsonl("pairs.jsonl", pairs(3))
     judge = {"generative": True, "dataset": "pairs.jsonl", "base_url": provider.url}
     entries = {"baseline/length": {"dataset": "pairs.jsonl", "dpo": False}, "gpt-4o": judge}
-    done = engine("run", saved(yaml.safe_dump(entries)), "--limit", 2)
+    done = in_process("run", saved(yaml.safe_dump(entries)), "--limit", 2)
     assert done.returncode == 0, done.stderr
     listed = [read_json(path) for path in sorted(Path("runs").glob("*/eval-set/*/*.json"))]
     assert [(entry["model"], entry["s"]) for entry in listed] == [
@@ -161,6 +161,6 @@ def test_a_jobs_command_runs_and_keeps_odd_text_as_text(provider, tmp_path):
 )
 def test_a_template_that_cannot_be_filled_is_refused(template, problem):
     saved(template, "beaker_eval.yaml")
-    done = engine("beaker", saved(CONFIGS))
+    done = in_process("beaker", saved(CONFIGS))
     assert (done.returncode, Path("beaker").exists()) == (2, False)
     assert problem in done.stderr

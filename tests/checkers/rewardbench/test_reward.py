@@ -8,7 +8,7 @@ import pytest
 from checkers import RewardBench, RewardBench2
 from engine import Engine, InputError, ItemError
 from engine.api.models import Assessment
-from tests.support import engine, pairs, read_jsonl, write_jsonl
+from tests.support import engine, in_process, pairs, read_jsonl, write_jsonl
 from tests.support.hub import Hub, Repository
 
 pytestmark = pytest.mark.anyio
@@ -50,7 +50,7 @@ def test_the_rewardbench_commands_flags_and_files():
         {"question": "Q1", "chosen": "long", "rejected": "no", "source": "a"},
         {"question": "Q2", "chosen": "same", "rejected": "size", "source": "b"},
     ]
-    done = engine(
+    done = in_process(
         *("run", "rewardbench", f"--model={LENGTH}", "--load_json", "--save_all", "--batch_size=8"),
         *("--dataset", write_jsonl("own.jsonl", rows), "--output_dir", "results/"),
         *("--not_quantized", "--torch_dtype=bfloat16", "--attn_implementation=sdpa"),

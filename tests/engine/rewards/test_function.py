@@ -5,6 +5,7 @@ import gc
 import json
 import multiprocessing
 import pickle
+import random
 import signal
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -14,8 +15,10 @@ from pathlib import Path
 import pytest
 
 from checkers import IFEval, Judge, RewardBench
-from engine import Engine, InputError, RewardFunction, RunStopped
+from engine import Completion, Engine, InputError, RewardFunction, RunStopped, gather
 from engine.cli.main import main
+from engine.core import resources_of
+from engine.rewards.job import RewardJob
 from tests.support import read_jsonl, wait_until
 from tests.support.provider import completion, failure, user_text
 
@@ -103,6 +106,31 @@ def test_the_deadline_spares_the_rows_that_are_done(judge, provider, caplog):
     assert "deadline of 0.3 s" in caplog.text
 
 
+@pytest.mark.virtual_time
+async def test_callers_that_give_up_at_any_moment_spoil_no_others_rows():
+    class Slow:
+        async def complete(self, request):
+            await asyncio.sleep(draw.choice(moments))
+            paid.append(number := int(request.messages[0].content.partition("\n")[0]))
+            return Completion(f"Rating: {number}")
+
+    async def rank():
+        for _ in range(30):
+            numbers, deadline = draw.sample(range(1000), 3), draw.choice([*moments, None])
+            rewards, _ = await job.rewards([{"response": str(n)} for n in numbers], deadline)
+            for number, reward in zip(numbers, rewards, strict=True):
+                assert reward == number / 1000 or (deadline and reward is None)
+
+    draw, moments, paid = random.Random(0), [0.001, 0.002, 0.004, 0.006], []
+    judge = Judge(model=Slow(), template="{{ response }}", scale=(0, 1000))
+    async with Engine() as engine, RewardJob(judge, resources_of(engine), Path("run")) as job:
+        await gather(rank() for _ in range(20))
+    scored = [each for each in read_jsonl("run/results.jsonl") if each["status"] == "scored"]
+    listed = [each["id"] for each in read_jsonl("run/items.jsonl")]
+    assert len(paid) == len(set(paid)) == len(scored) > 500
+    assert len(listed) == len(set(listed)) > len(scored)
+
+
 def test_a_bad_key_raises_and_a_mended_one_works(judge, provider):
     rate, provider.respond = (
         provider.respond,
@@ -178,6 +206,7 @@ def test_a_folder_is_resumed_under_other_options_as_a_runs_is(judge, provider):
         restarted(max_tokens=99, extra_body={"top_k": 1})
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork")  # a trainer's data loader forks all the same
 def test_a_forked_process_does_not_keep_the_folder_locked(judge):
     with RewardFunction(judge(), out="run") as reward:
         ask(reward, "1")

@@ -6,6 +6,7 @@ import re
 import signal
 import socket
 import threading
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from engine import InputError, RewardFunction, RunStopped
 from engine.cli.main import main
-from engine.rewards import openrlhf
+from engine.rewards import exchanges, openrlhf
 from tests.support import ROOT, start_engine, wait_until
 from tests.support.provider import failure
 
@@ -138,6 +139,34 @@ def test_what_is_past_a_limit_or_not_in_the_file_is_refused(provider):
             rules = [*[["punctuation:no_comma"]] * 4, ["no_such_rule"]]
             with pytest.raises(InputError, match="row 5"):
                 reward(["Q"] * 5, ["A"] * 5, instruction_id_list=rules)
+
+
+def test_a_client_that_sends_all_before_it_reads_is_told_why_it_was_refused(provider):
+    post = urllib.request.build_opener(urllib.request.ProxyHandler({})).open
+    with serving(provider, "--max-body", 2000) as served:
+        for url, status, why in (
+            (served.url, 413, "--max-body"),
+            (f"{served.url}x", 404, "did you mean"),
+        ):
+            with pytest.raises(urllib.error.HTTPError) as refused:
+                post(url, b" " * 2**24)
+            with refused.value as reply:
+                assert (reply.status, why in json.load(reply)["error"]) == (status, True)
+
+        with socket.create_connection(("127.0.0.1", served.http.base_url.port)) as client:
+            client.sendall(b"POST /rewards/helpful HTTP/1.1\r\ncontent-length: 2001\r\n\r\n")
+            assert client.recv(4096).startswith(b"HTTP/1.1 413")  # before any of the body
+        assert served.metric("engine_requests_total", reward="helpful", status="413") == 2
+
+
+async def test_a_body_that_stalls_is_refused_and_gives_back_its_room(monkeypatch):
+    monkeypatch.setattr(exchanges, "_SECONDS_FOR_A_BODY", 0)
+    shared, messages = exchanges.Exchanges(max_body=10), asyncio.Queue()
+    messages.put_nowait({"type": "http.request", "body": b"{", "more_body": True})
+    exchange = exchanges.Exchange(shared, {"headers": []}, messages.get)
+    with pytest.raises(InputError, match="did not arrive"), exchange:
+        await exchange.body()
+    assert (shared.bytes.used, shared.in_hand) == (0, set())
 
 
 def test_sigterm_drains_and_a_restart_keeps_the_results_and_the_budget(provider):

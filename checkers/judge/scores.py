@@ -1,0 +1,97 @@
+"""Summarises a rubric's verdicts: their score, and how well they agree with any labels."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from functools import partial
+from typing import Any
+
+from msgspec.structs import replace
+
+from checkers.judge.correction import Correction
+from checkers.judge.rubric import Rubric
+from checkers.judging.audit import Audit, Rated, kappa
+from checkers.judging.verdicts import Choices, Kind, Scale
+from engine.api.records import Estimate, Result, Scores
+from engine.api.stats import Sample, pooled
+
+
+def summarize(results: Iterable[Result], rubric: Rubric, *, has_labels: bool) -> Scores:
+    """The headline is agreement if every row has a label, and otherwise the verdicts' score."""
+    subsets: defaultdict[str, Sample] = defaultdict(Sample)
+    others: defaultdict[str, Sample] = defaultdict(Sample)
+    audit, has_few_labels = Audit(), False
+    for result in results:
+        has_few_labels = "label" in result.metadata
+        subsets[result.subset or ""].add(result.score or 0.0, result.group)
+        verdict = result.detail.get("verdict")
+        for name, value in _other_figures(verdict, rubric, has_labels and not has_few_labels):
+            others[name].add(value, result.group)
+        if "votes" in result.detail:
+            audit.add_votes(result.detail["votes"])
+    if not subsets:
+        return Scores()
+    mean = pooled(list(subsets.values()))
+    if has_few_labels:
+        headlines = _corrected(mean, results, rubric.kind)
+    elif has_labels:
+        headlines = Scores(metrics={"agreement": mean} | _kappa(results, rubric.kind))
+    else:
+        headlines = Scores(metrics={_name_of_mean(rubric.kind): mean})
+    return replace(
+        headlines,
+        metrics=headlines.metrics | {name: each.estimate() for name, each in others.items()},
+        subsets={name: subsets[name].estimate() for name in sorted(subsets) if name},
+        audit=audit.estimates(),
+        notes=[*headlines.notes, *audit.notes()],
+    )
+
+
+def notes_on_answers(results: Iterable[Result]) -> Iterator[str]:
+    """For a run in which a model wrote the responses."""
+    finishes = Counter(result.detail.get("finish") for result in results)
+    if cut := finishes["length"]:
+        yield f"Answers that were cut off: {cut:,}. --generate-max-tokens raises the limit."
+    if refused := finishes["refusal"]:
+        yield f"Answers that were refusals, and were graded as such: {refused:,}."
+
+
+def _other_figures(verdict: Any, rubric: Rubric, is_labelled: bool) -> Iterator[tuple[str, float]]:
+    """What one verdict adds to each metric after the headline."""
+    if is_labelled and (isinstance(rubric.kind, Scale) or rubric.credits):
+        yield "score", 0.0 if verdict is None else rubric.credit_of(verdict)
+    if isinstance(rubric.kind, Choices):
+        yield from ((f"share_{name}", float(name == verdict)) for name in rubric.kind.names)
+
+
+def _corrected(mean: Estimate, results: Iterable[Result], kind: Kind) -> Scores:
+    """An unreadable verdict, or an answer that was cut off before it began, counts as 0."""
+    correction, agreement = Correction(), Sample()
+    for result in results:
+        if "votes" in result.detail or result.status == "truncated":
+            correction.add(result.score or 0.0, result.metadata.get("credit"), result.group)
+    for verdict, label, group in _rated(results, kind):
+        agreement.add(verdict == label, group)
+    metrics = {_name_of_mean(kind): mean}
+    is_scored = "score" in metrics
+    if is_scored and (corrected := correction.estimate()):
+        metrics["corrected_score"] = corrected
+    if agreement:
+        metrics |= {"agreement": agreement.estimate()} | _kappa(results, kind)
+    return Scores(metrics=metrics, notes=list(correction.notes()) if is_scored else [])
+
+
+def _name_of_mean(kind: Kind) -> str:
+    return "score" if isinstance(kind, Choices | Scale) else "valid"
+
+
+def _kappa(results: Iterable[Result], kind: Kind) -> dict[str, Estimate]:
+    estimate = kappa(partial(_rated, results, kind))
+    return {"kappa": estimate} if estimate else {}
+
+
+def _rated(results: Iterable[Result], kind: Kind) -> Iterator[Rated]:
+    for result in results:
+        label = result.metadata.get("label", result.detail.get("label"))
+        if label is not None and "verdict" in result.detail:
+            verdict = result.detail["verdict"]
+            yield None if verdict is None else kind.category(verdict), label, result.group
