@@ -21,7 +21,7 @@ from msgspec import Struct
 
 from benchmarks_perf.featurebench_peer import ours, task_image, theirs
 from benchmarks_perf.featurebench_tasks import PASS_EVERYTHING, diff, package, write_files
-from benchmarks_perf.measure import measure, report
+from benchmarks_perf.measure import ROOT, measure, report
 
 Pairs = list[tuple[dict[str, Any], str | None]]
 
@@ -175,7 +175,7 @@ def build(name: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         needs = Path(folder, "needs.txt")
         needs.write_text("\n".join(["pytest==8.3.5", *library.needs]))
-        pip = ["python3", "-m", "pip", "download", "--quiet", "--dest", folder]
+        pip = [str(ROOT / ".tools/bin/pip"), "download", "--quiet", "--dest", folder]
         subprocess.run([*pip, "-r", needs], check=True)
         source = ["--no-deps", "--no-binary", name, f"{name}=={library.version}"]
         subprocess.run([*pip, *source], check=True)

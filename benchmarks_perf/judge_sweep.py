@@ -16,6 +16,7 @@ from benchmarks_perf.server import Behaviour, Tally, serving, tally_of
 
 PAIRS = 20_000
 IN_FLIGHT = 256
+TURNS = 11
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 
 
@@ -49,8 +50,18 @@ def tls(folder: Path) -> None:
     """As hosted providers are reached."""
     authority = trustme.CA()
     authority.cert_pem.write_to_path(folder / "ca.pem")
-    with patch.dict(os.environ, SSL_CERT_FILE=str(folder / "ca.pem")):
+    # Both sides load the same certificates. aiohttp would ignore the bundles.
+    trusted = {"SSL_CERT_FILE": f"{folder}/ca.pem", "REQUESTS_CA_BUNDLE": "", "CURL_CA_BUNDLE": ""}
+    with patch.dict(os.environ, trusted):
         beside_the_bare_loop(folder, Behaviour(authority=authority), " over TLS", 1.1)
+
+
+def large(folder: Path) -> None:
+    """Data that the engine does not hold in memory, and so reads three times."""
+    ours = sweep(folder, 5 * PAIRS, IN_FLIGHT, Behaviour())[0].seconds
+    bare = peer(folder, "bare_loop.py", 5 * PAIRS, Behaviour()).seconds
+    figure = f"{ours:.1f} / {bare:.1f} s = {ours / bare:.2f}"
+    report(f"engine / bare loop, {5 * PAIRS:,} pairs", figure)
 
 
 def beside_the_bare_loop(folder: Path, behaviour: Behaviour, how: str, limit: float) -> None:
@@ -59,15 +70,17 @@ def beside_the_bare_loop(folder: Path, behaviour: Behaviour, how: str, limit: fl
             sweep(folder, PAIRS, IN_FLIGHT, behaviour)[0],
             peer(folder, "bare_loop.py", PAIRS, behaviour),
         )
-        for _ in range(5)
+        for _ in range(TURNS)
     ]
     medians = []
     for name, runs in zip(("engine", "bare aiohttp loop"), zip(*turns, strict=True), strict=True):
         medians.append(statistics.median(run.seconds for run in runs))
         cpu = statistics.median(run.cpu_seconds for run in runs)
-        report(f"{name}{how}, median of 5", f"{medians[-1]:.2f} s, {cpu:.2f} s of CPU")
+        report(f"{name}{how}, median of {TURNS}", f"{medians[-1]:.2f} s, {cpu:.2f} s of CPU")
     ratio = medians[0] / medians[1]
     report(f"engine / bare loop{how} (at most {limit}, aim 0.8)", f"{ratio:.2f}", ratio <= limit)
+    each = [ours.seconds / bare.seconds for ours, bare in turns]
+    report("the same in single turns", f"{min(each):.2f} to {max(each):.2f}")
 
 
 def peers(folder: Path) -> None:
@@ -136,7 +149,7 @@ def startup(folder: Path) -> None:
 if __name__ == "__main__":
     parts = {
         part.__name__: part
-        for part in (floor, tls, peers, scaling, memory, quota, faults, streams, startup)
+        for part in (floor, tls, large, peers, scaling, memory, quota, faults, streams, startup)
     }
     with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[1:] or parts:

@@ -4,8 +4,8 @@ Each side scores the same texts with the same weights in a process of its own, a
 the loaded model to the last score. It needs the `models` extra.
 
 On the CPU the model is SmolLM2-135M under a seeded head. With `--shape 1b` or `--shape 8b` it has
-seeded weights in the shape of that Llama, and runs on a GPU. `--release FOLDER` names a checkout of
-release 0.1.0, to compare with.
+seeded weights in the shape of that Llama, and runs on a GPU. `--release FOLDER` compares with
+release 0.1.0, installed there by `pip install --no-deps --target FOLDER CHECKOUT`.
 """
 
 import argparse

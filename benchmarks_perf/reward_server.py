@@ -1,6 +1,7 @@
 """`engine serve` under one-row requests from 256 clients, beside the judge called directly.
 
-The judge takes 100 ms, and the clients together offer a set rate of rows that never repeat.
+The judge takes 100 ms, and the clients together offer a set rate of rows that never repeat. The
+server has one core, and the clients and the judge share the others. It needs Linux.
 Usage: python -m benchmarks_perf.reward_server [SECONDS [RATE]]
 """
 
@@ -14,6 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
+from multiprocessing import active_children
 from pathlib import Path
 from statistics import median, quantiles
 from urllib.parse import urlsplit
@@ -72,9 +74,18 @@ async def load(url: str, seconds: float, rate: float, expected: bytes) -> tuple[
     return latencies, len(latencies) / (time.perf_counter() - start - median(latencies))
 
 
+def keep_apart(server: int) -> None:
+    """The kernel would else move processes that wake each other onto one core."""
+    own, *others = sorted(os.sched_getaffinity(0))
+    for thread in Path(f"/proc/{server}/task").iterdir():
+        os.sched_setaffinity(int(thread.name), [own])
+    for process in (os.getpid(), *(judge.pid or 0 for judge in active_children())):
+        os.sched_setaffinity(process, others or [own])
+
+
 @contextmanager
 def reward_server(judge: str) -> Iterator[tuple[str, Callable[[], tuple[float, float]]]]:
-    """Its address, and a way to read its resident MiB and CPU seconds. That needs Linux."""
+    """Its address, and a way to read its resident MiB and CPU seconds."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "engine.toml").write_text(CONFIG.format(url=judge))
         command, variables = [ENGINE, "serve", "--port", "0"], {**os.environ, "NO_PROXY": "*"}
@@ -91,6 +102,7 @@ def reward_server(judge: str) -> Iterator[tuple[str, Callable[[], tuple[float, f
                 said = process.stderr.readline() if process.stderr else ""
                 if not (found := re.match(r"Serving (\S+),", said)):
                     raise SystemExit(said)
+                keep_apart(process.pid)
                 yield found[1], usage
             finally:
                 process.kill()

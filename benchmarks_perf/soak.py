@@ -2,140 +2,36 @@
 
     python -m benchmarks_perf.soak [--kills 1000] [--seed 0]
 
-Two replicas share one ledger, and bill as a provider does: for each request that they begin to
-answer, whether or not the reply arrives. Every folder is killed and resumed until it ends, by
-finishing or at its cap. The seed decides the faults and the delays; the scheduler does the rest.
+Folders take turns to use whole replies, streams and batches. Each is killed and resumed until it
+ends, by finishing or at its cap. The seed decides the faults and the delays; the scheduler does
+the rest.
 """
 
 import argparse
-import asyncio
 import json
-import logging
-import multiprocessing
 import os
 import random
-import re
 import signal
-import socket
 import sys
 import tempfile
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import httpx
-from aiohttp import web
 
 from benchmarks_perf.measure import report
+from benchmarks_perf.soak_provider import FATES, MAX_TOKENS, OVERRUNS, PRICE_IN, PRICE_OUT, serving
 from engine.cli.main import main as engine
 
-ROWS, IN_FLIGHT, MAX_TOKENS = 400, 8, 200
-PRICE_IN, PRICE_OUT = 1.0, 10.0  # dollars per million tokens
-TIGHT_CAP, WIDE_CAP = 0.5, 5.0  # the rows cost about $0.70
+ROWS, IN_FLIGHT = 400, 8
+TIGHT_CAP, WIDE_CAP = 0.5, 8.0  # the rows cost about $0.70, or twice that with overruns
+KILLS_TO_USE_A_WIDE_CAP = 50  # as each leaves the reservations of its calls spent
 KILLED = -signal.SIGKILL
-
-FAULTS = {
-    "500": 3,
-    "529": 3,
-    "429": 5,
-    "error in a 200": 2,
-    "reset before billing": 2,
-    "reset after billing": 2,
-    "cut": 2,
-    "hang": 0.2,
-    "outage": 0.2,
-    "none": 80,
-}
-FATES = {"firewall": 7, "too large": 107, "flagged": 207}  # rows that never pass
-
-
-def _error(status: int, message: str, **fields: str) -> web.Response:
-    return web.json_response({"error": {"message": message, **fields}}, status=status)
-
-
-class Provider:
-    """Each folder asks for a model of its own, which is the account that is billed."""
-
-    def __init__(self, seed: int) -> None:
-        self._draw = random.Random(seed)
-        self._bills: defaultdict[str, float] = defaultdict(float)
-        self._faults = Counter[str]()
-        self._away_until: defaultdict[str, float] = defaultdict(float)
-        self._asked: defaultdict[str, list[int]] = defaultdict(list)
-
-    async def ledger(self, request: web.Request) -> web.Response:
-        asked = self._asked.pop(request.query.get("model", ""), [])
-        return web.json_response({"bills": self._bills, "faults": self._faults, "asked": asked})
-
-    async def chat(self, request: web.Request) -> web.StreamResponse:
-        body = await request.json()
-        prompt = body["messages"][-1]["content"]
-        row = int(re.findall(r"Question (\d+)", prompt)[0])
-        self._asked[body["model"]].append(row)
-        [fault] = self._draw.choices(list(FAULTS), list(FAULTS.values()))
-        if fault == "outage":
-            self._away_until[request.host] = time.monotonic() + 0.3
-        fault = "outage" if time.monotonic() < self._away_until[request.host] else fault
-        self._faults[fault] += 1
-        if (refusal := _refusal(fault, row)) is not None:
-            return refusal
-        reply = self._bill(body, prompt) if fault != "reset before billing" else b""
-        await asyncio.sleep(2 if fault == "hang" else self._draw.uniform(0, 0.02))
-        if fault in ("reset before billing", "reset after billing", "cut") and request.transport:
-            if fault == "cut":
-                head = b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % len(reply)
-                request.transport.write(head + reply[:40])
-            request.transport.close()
-        return web.Response(body=reply, content_type="application/json")
-
-    def _bill(self, body: dict[str, Any], prompt: str) -> bytes:
-        """The judge is always right. Its thinking shows only in the total of tokens."""
-        tokens_in = sum(len(message["content"]) for message in body["messages"]) // 4
-        tokens_out = self._draw.randint(MAX_TOKENS // 2, MAX_TOKENS)
-        self._bills[body["model"]] += (tokens_in * PRICE_IN + tokens_out * PRICE_OUT) / 1e6
-        verdict = "[[A]]" if prompt.index("GOOD") < prompt.index("BAD") else "[[B]]"
-        choice = {"index": 0, "message": {"content": verdict}, "finish_reason": "stop"}
-        usage = {"prompt_tokens": tokens_in, "completion_tokens": 5}
-        usage["total_tokens"] = tokens_in + tokens_out
-        return json.dumps({"choices": [choice], "usage": usage}).encode()
-
-
-def _refusal(fault: str, row: int) -> web.Response | None:
-    """The replies that cost nothing."""
-    if fault == "outage":
-        return _error(503, "no healthy upstream")
-    if row == FATES["firewall"]:
-        return web.Response(status=403, text="<html>Blocked</html>")
-    if row == FATES["too large"]:
-        return _error(429, "Request too large on tokens per min: Limit 30000, Requested 41000.")
-    if row == FATES["flagged"]:
-        return _error(400, "Invalid prompt.", code="invalid_prompt")
-    if fault == "error in a 200":
-        return _error(200, "the upstream failed", code="502")
-    return _error(int(fault), "try again") if fault.isdecimal() else None
-
-
-def _serve(seed: int, listeners: list[socket.socket]) -> None:
-    logging.disable()  # of the requests that a killed client left half sent
-    provider, app = Provider(seed), web.Application()
-    app.add_routes([web.post("/v1/chat/completions", provider.chat)])
-    app.add_routes([web.get("/v1/ledger", provider.ledger)])
-    web.run_app(app, sock=listeners, print=None)
-
-
-@contextmanager
-def serving(seed: int) -> Iterator[list[str]]:
-    with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
-        server = multiprocessing.get_context("fork").Process(target=_serve, args=(seed, [a, b]))
-        server.start()
-        try:
-            yield [f"http://127.0.0.1:{each.getsockname()[1]}/v1" for each in (a, b)]
-        finally:
-            server.kill()
-            server.join()
+KINDS = ("whole", "streams", "batches", f"streams-{OVERRUNS}", f"whole-{OVERRUNS}")
 
 
 class Soak:
@@ -144,7 +40,8 @@ class Soak:
         self._urls = urls
         self._draw = random.Random(seed)
         self._client = httpx.Client(trust_env=False, timeout=60)
-        self.kills = self.asked_again = self.wrong = self.unexpected = 0
+        self.asked_again = self.wrong = self.unexpected = 0
+        self.kills = Counter[str]()
         self.ends = Counter[str]()
         self.shares_of_cap: list[float] = []
         rows = (
@@ -160,42 +57,54 @@ class Soak:
     def import_everything(self) -> None:
         """By a small run in this process, so that each fork starts with the engine loaded."""
         with Path(os.devnull).open("w") as null, _redirected(null.fileno()):
-            engine([*self._command("first", WIDE_CAP), "--limit", "2"])
+            for model in ("streams-first", "batches-first"):
+                engine([*self._command(model, WIDE_CAP), "--limit", "2"])
 
     def run_folder(self, model: str, cap: float, most_kills: int) -> None:
         # Each kill leaves reservations spent, so only rare ones let the bill come near the cap.
         status, stride = KILLED, self._draw.choice([300, 300, 3000])
+        kills_before = self.kills.total()
         while status == KILLED:
-            saved = {int(call["id"].rpartition("/")[2]) for call in self._lines(model, "calls")}
-            status = self._run_once(model, cap, stride if self.kills < most_kills else 0)
-            self.kills += status == KILLED
+            calls = self._lines(model, "calls")
+            saved = {call.get("id", "").rpartition("/")[2] for call in calls}
+            saved.update(call["key"] for call in calls)  # which is how a batch names its lines
+            status = self._run_once(model, cap, stride if self.kills.total() < most_kills else 0)
+            self.kills[model.partition("-")[0]] += status == KILLED
             self.asked_again += len(saved.intersection(self.ledger(model)["asked"]))
         self.shares_of_cap.append(self.ledger()["bills"].get(model, 0.0) / cap)
         scored = [each for each in self._lines(model, "results") if each["status"] == "scored"]
         self.wrong += sum(each["score"] != 1 for each in scored)
-        self.ends[self._ending(model, cap, status)] += 1
+        may_stop = cap == TIGHT_CAP or self.kills.total() - kills_before > KILLS_TO_USE_A_WIDE_CAP
+        self.ends[self._ending(model, status, may_stop=may_stop)] += 1
 
-    def _ending(self, model: str, cap: float, status: int) -> str:
+    def _ending(self, model: str, status: int, *, may_stop: bool) -> str:
         said = (self._root / f"{model}.log").read_text()
-        if status == 3 and cap == TIGHT_CAP and "the budget of" in said:
+        if status == 3 and may_stop and "the budget of" in said:
             return "stopped at the cap"
         if status == 0:
             counts = json.loads((self._root / model / "summary.json").read_text())["counts"]
-            if (counts["scored"], counts["unreadable"], counts["error"]) == (ROWS - 3, 1, 2):
+            found = (counts["scored"], counts["unreadable"], counts["error"])
+            if found == (ROWS - len(FATES), 1, len(FATES) - 1):
                 return "finished"
         self.unexpected += 1
         print(f"{model} ended with {status}:\n{said[-1500:]}", file=sys.stderr)
         return "ended otherwise"
 
     def _run_once(self, model: str, cap: float, stride: int) -> int:
-        """Kill it once its journal has grown by up to 9 strides of bytes. With 0, let it end."""
+        """Kill it once its journal has grown by up to 9 strides of bytes. With 0, let it end.
+
+        A batch's replies come all at once, so such a run is also killed by the clock.
+        """
+        deadline = time.monotonic() + (
+            0.3 + self._draw.expovariate(0.5) if "batches" in model else 1e9
+        )
         calls = self._root / model / "calls.jsonl"
         wanted = _size(calls) + stride * self._draw.randrange(10)
         if not (child := os.fork()):
             with (self._root / f"{model}.log").open("w") as log, _redirected(log.fileno()):
                 status = engine(self._command(model, cap))
             os._exit(status)
-        while stride and _size(calls) < wanted:
+        while stride and _size(calls) < wanted and time.monotonic() < deadline:
             if (ended := os.waitpid(child, os.WNOHANG))[0]:
                 return os.waitstatus_to_exitcode(ended[1])
             time.sleep(0.003)
@@ -205,11 +114,14 @@ class Soak:
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
 
     def _command(self, model: str, cap: float) -> list[str]:
+        is_batch = "batches" in model
+        urls = self._urls[:1] if is_batch else self._urls
         words = [
-            *("run", "rewardbench-gen", "--model", f"openai/{model}", "--base-url", *self._urls),
+            *("run", "rewardbench-gen", "--model", f"openai/{model}", "--base-url", *urls),
             *("--dataset", self._root / "pairs.jsonl", "--out", self._root / model),
             *("--price", f"{PRICE_IN},{PRICE_OUT}", "--max-tokens", MAX_TOKENS, "--max-cost", cap),
             *("--n-concurrent", IN_FLIGHT, "--timeout", 1.5, "--accept-refused"),
+            *(["--batch"] if is_batch else ["--stream", str("streams" in model).lower()]),
         ]
         return list(map(str, words))
 
@@ -246,13 +158,17 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as root, serving(arguments.seed) as urls:
         soak = Soak(Path(root), urls, arguments.seed)
         soak.import_everything()
-        while soak.kills < arguments.kills:
+        while soak.kills.total() < arguments.kills:
             number = soak.ends.total()
-            soak.run_folder(f"m{number}", TIGHT_CAP if number % 3 else WIDE_CAP, arguments.kills)
-            print(f"{soak.kills} kills, {dict(soak.ends)}", file=sys.stderr, flush=True)
-        faults = Counter(soak.ledger()["faults"])
+            model = f"{KINDS[number % len(KINDS)]}-{number}"
+            soak.run_folder(model, TIGHT_CAP if number % 3 else WIDE_CAP, arguments.kills)
+            share = f"{model} was billed {soak.shares_of_cap[-1]:.0%} of its cap"
+            print(f"{soak.kills.total()} kills; {share}", file=sys.stderr, flush=True)
+        ledger = soak.ledger()
+    faults, paid_twice = Counter(ledger["faults"]), ledger["paid twice"]
     most = max(soak.shares_of_cap)
-    report("kills", f"{soak.kills:,}")
+    report("kills", f"{soak.kills.total():,} {dict(soak.kills)}")
+    report("batches", f"{ledger['batches']:,}")
     report(
         "requests, and those with a fault",
         f"{faults.total():,}, {faults.total() - faults['none']:,}",
@@ -261,8 +177,9 @@ def main() -> int:
         report(f"folders that {ending}", str(count))
     report("the server's highest bill / its cap (at most 1)", f"{most:.3f}", most <= 1)
     report("saved replies asked for again (none)", str(soak.asked_again), not soak.asked_again)
+    report("lines of batches that were paid for twice (none)", str(paid_twice), not paid_twice)
     report("wrong scores (none)", str(soak.wrong), not soak.wrong)
-    return int(most > 1 or any((soak.asked_again, soak.wrong, soak.unexpected)))
+    return int(most > 1 or any((soak.asked_again, paid_twice, soak.wrong, soak.unexpected)))
 
 
 if __name__ == "__main__":
