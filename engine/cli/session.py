@@ -156,6 +156,7 @@ class Session:
 def run_sweep(sweep: Sweep, *, alone: bool, as_json: bool, dry: bool) -> int:
     allow_many_sockets()
     show_notices()
+    collect_garbage_rarely()
     session = Session(sweep)
     if dry:
         forecasts = anyio.run(session.forecast, backend_options={"use_uvloop": True})

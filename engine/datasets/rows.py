@@ -41,7 +41,7 @@ _Rename: TypeAlias = Callable[[Mapping[str, Any]], Mapping[str, Any]]
 _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0")
 _FIELDS = msgspec.json.Decoder(dict)
 _ROWS_PER_HOP = 1024
-_TEXT_PER_HOP = 4 * 2**20
+_TEXT_PER_HOP = 2**18  # so that rows are used before they leave the processor's cache
 
 
 class Row(Struct, Generic[T], frozen=True):

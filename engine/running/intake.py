@@ -24,7 +24,7 @@ from engine.storage.manifest import Manifest
 
 Entry = tuple[Item[Any], ItemHeader]
 
-_LINES_PER_HOP = 512
+_LINES_PER_HOP = 128
 _BYTES_BESIDE_AN_ITEMS_JSON = 1024
 _encode_lines = msgspec.json.Encoder().encode_lines
 
