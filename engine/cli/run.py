@@ -27,6 +27,7 @@ from engine.cli.sweep import (
     read_config,
     read_providers,
     read_settings,
+    with_answering_model,
 )
 from engine.errors import InputError, unknown
 
@@ -118,7 +119,7 @@ def _one_run(arguments: argparse.Namespace) -> Sweep:
         read_settings(tables, {})
     except InputError as error:
         raise _in_file(config, error) from None
-    planned = plan_run(arguments.target, benchmark, arguments.out)
+    planned = with_answering_model(plan_run(arguments.target, benchmark, arguments.out))
     return Sweep([planned], read_settings(tables, limits), providers)
 
 

@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import re
 import resource
 import signal
 from contextlib import AsyncExitStack, closing, suppress
@@ -170,7 +171,7 @@ def run_sweep(sweep: Sweep, *, alone: bool, as_json: bool, dry: bool) -> int:
         print_json(ended[0].summary if alone else ended)
     else:
         session.print_tables(ended)
-        if any(" simulated/" in end.title for end in ended):
+        if any(re.search("[ =]simulated/", end.title) for end in ended):
             print("Simulated models are scripts, not language models, and their costs are made up.")
     has_failed_gate = _report_gates(ended, is_printed=len(ended) == 1 and not as_json)
     if all(not end.stopped and end.summary and end.summary.complete for end in ended):

@@ -157,6 +157,14 @@ def plan_run(
     return Planned(title, benchmark, out or own or folder)
 
 
+def with_answering_model(run: Planned) -> Planned:
+    """With `generate`, the score is that model's and not the judge's, so the title names it."""
+    model = options.recorded(run.benchmark, "identity").get("generate")
+    if not isinstance(model, str) or " generate=" in run.title:
+        return run
+    return msgspec.structs.replace(run, title=f"{run.title} generate={model}")
+
+
 def _relative_to_project(recorded: object) -> object:
     """Make paths relative, so that a moved project finds its runs and does not pay again."""
     if isinstance(recorded, list):
@@ -211,7 +219,7 @@ def _cells(
         planned = plan_run(name, benchmark, folder, root)
         planned = _shortened(_as_cell(planned, cell, folder), cell, matrix) if cell else planned
         folder_for = partial(_folder_for, name, benchmark, cell, folder, root)
-        yield msgspec.structs.replace(planned, folder_for=folder_for)
+        yield msgspec.structs.replace(with_answering_model(planned), folder_for=folder_for)
 
 
 def _folder_for(

@@ -194,6 +194,24 @@ def test_cells_that_ask_otherwise_get_their_own_answers(writer, provider, capsys
     assert len(writer.bodies) == 4
 
 
+@pytest.mark.parametrize("matrix", ['model = ["openai/j"]', 'generate = ["openai/w"]'])
+def test_a_title_names_the_model_that_answered_once(writer, provider, capsys, matrix):
+    provider.respond = compares
+    write_matrix(writer, provider, matrix, 'model = "openai/j"')
+    assert [run["title"] for run in command("run", capsys)] == ["judge openai/j generate=openai/w"]
+
+
+def test_a_simulated_model_is_called_so_when_a_real_judge_grades_it(provider, capsys):
+    provider.respond = compares
+    write_jsonl("rows.jsonl", ROWS)
+    words = f"run judge --dataset rows.jsonl --model openai/j --base-url {provider.url}"
+    rubric = ["--template", RUBRIC["template"], "--choices", "yes", "no"]
+    assert main([*words.split(), *rubric, "--generate", "simulated/small"]) == 0
+    printed = capsys.readouterr().out
+    assert "judge openai/j generate=simulated/small" in printed
+    assert "Simulated models are scripts" in printed
+
+
 def test_an_answer_that_one_cell_fails_to_get_is_asked_for_by_another(writer, provider, capsys):
     failures = [failure(500)]
     writer.respond, provider.respond = lambda body: failures.pop() if failures else "4", compares
