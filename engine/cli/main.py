@@ -3,6 +3,7 @@
 
 import argparse
 import errno
+import io
 import os
 import re
 import signal
@@ -37,12 +38,23 @@ class Parser(argparse.ArgumentParser):
 
 
 def command() -> NoReturn:
+    _buffer_by_line()
     status = main()
+    try:
+        print(end="", flush=True)
+    except OSError:  # `main` has dealt with it, and Python would try again and exit with 120
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     if any(map(_is_abandoned, threading.enumerate())):
         # Python would wait for it: in a call to a cluster that is gone, say, or in a user's rule.
-        sys.stdout.flush()
         os._exit(status)
     sys.exit(status)
+
+
+def _buffer_by_line() -> None:
+    """Under PYTHONUNBUFFERED, `print` drops the rest of a write that a signal has cut short."""
+    if isinstance(raw := getattr(out := sys.stdout, "buffer", None), io.RawIOBase):
+        buffer = io.BufferedWriter(raw)
+        sys.stdout = io.TextIOWrapper(buffer, out.encoding, out.errors, line_buffering=True)
 
 
 def _is_abandoned(thread: threading.Thread) -> bool:
@@ -55,18 +67,19 @@ def _is_abandoned(thread: threading.Thread) -> bool:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     try:
-        return _dispatch(words)
+        status = _dispatch(words)
+        print(end="", flush=True)
     except EngineError as error:
         say(f"engine: {error}")
         return 2 if isinstance(error, InputError) else 3
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:  # as in `engine show RUN | head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:  # a path that the user gave
         say(f"engine: {error.filename}: {error.strerror}" if error.filename else f"engine: {error}")
         return 3 if error.errno in (errno.ENOSPC, errno.EDQUOT) else 2
+    return status
 
 
 def _dispatch(words: list[str]) -> int:

@@ -1,9 +1,11 @@
 """The command line and engine.toml."""
 
+import fcntl
 import json
 import os
 import pty
 import re
+import signal
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -353,3 +355,36 @@ def test_a_run_on_your_own_server_says_where_it_went_and_what_truncated_means():
         assert "4 item(s) were truncated at the token limit" in engine("run").stdout
     assert "mine goes to the server at --base-url" in done.stderr
     assert "2 truncated" in done.stdout and "a higher --max-tokens" in done.stdout
+
+
+def test_output_is_whole_when_the_command_is_suspended_in_a_write():
+    write_jsonl("pairs.jsonl", pairs(1))
+    matrix = f'model = "simulated/small"\n[run.matrix]\nseed = {list(range(60))}\n'
+    Path("engine.toml").write_text(RUN + matrix)
+    env = {**os.environ, "PYTHONUNBUFFERED": "1"}
+    with subprocess.Popen([ENGINE, "run", "--json"], 0, stdout=subprocess.PIPE, env=env) as run:
+        room = fcntl.fcntl(run.stdout, fcntl.F_SETPIPE_SZ, 4096)
+        printed = run.stdout.read(1)
+        run.send_signal(signal.SIGSTOP)
+        os.waitpid(run.pid, os.WUNTRACED)
+        run.send_signal(signal.SIGCONT)
+        printed += run.stdout.read()
+    assert len(json.loads(printed)) == 60
+    assert len(printed) > 2 * room
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_output_that_cannot_be_written_gives_its_own_exit_status(unbuffered):
+    write_jsonl("pairs.jsonl", pairs(1))
+    Path("engine.toml").write_text(f'{RUN}model = "simulated/small"\n')
+    env = {**os.environ, "PYTHONUNBUFFERED": unbuffered}
+    unread, closed_pipe = os.pipe()
+    os.close(unread)
+    for output, status in ((os.open("/dev/full", os.O_WRONLY), 3), (closed_pipe, 141)):
+        ran = subprocess.run(
+            [ENGINE, "run"], stdout=output, stderr=subprocess.PIPE, env=env, check=False
+        )
+        os.close(output)
+        assert ran.returncode == status
+        assert b"Exception ignored" not in ran.stderr
+        assert (b"No space left" in ran.stderr) == (status == 3)
