@@ -7,6 +7,7 @@ import pty
 import re
 import signal
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -357,6 +358,7 @@ def test_a_run_on_your_own_server_says_where_it_went_and_what_truncated_means():
     assert "2 truncated" in done.stdout and "a higher --max-tokens" in done.stdout
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can shrink a pipe")
 def test_output_is_whole_when_the_command_is_suspended_in_a_write():
     write_jsonl("pairs.jsonl", pairs(1))
     matrix = f'model = "simulated/small"\n[run.matrix]\nseed = {list(range(60))}\n'
@@ -374,6 +376,7 @@ def test_output_is_whole_when_the_command_is_suspended_in_a_write():
 
 
 @pytest.mark.parametrize("unbuffered", ["", "1"])
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has /dev/full")
 def test_output_that_cannot_be_written_gives_its_own_exit_status(unbuffered):
     write_jsonl("pairs.jsonl", pairs(1))
     Path("engine.toml").write_text(f'{RUN}model = "simulated/small"\n')
