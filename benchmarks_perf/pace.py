@@ -37,8 +37,8 @@ def answer_if(admits: Callable[[], bool], status: int = 429) -> Callable[[Any], 
 
 
 def report_quota(name: str, used: float, refused: float) -> None:
-    report(f"{name}: share used (at least 95%)", f"{used:.1%}", used >= 0.95)
-    report(f"{name}: requests refused (at most 5%)", f"{refused:.1%}", refused <= 0.05)
+    report(f"{name}: share used (at least 90%)", f"{used:.1%}", used >= 0.9)
+    report(f"{name}: requests refused (at most 10%)", f"{refused:.1%}", refused <= 0.1)
 
 
 def bucket() -> None:

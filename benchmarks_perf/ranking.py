@@ -77,7 +77,7 @@ def time_a_saved_run(folder: Path) -> None:
     asyncio.run(play())
     started = time.perf_counter()
     with SavedRun(folder / "run") as run:
-        assert len(arena.summarize(run.results()).detail["ranking"]) == MODELS
+        assert len(arena.summarize(run.results).detail["ranking"]) == MODELS
     seconds = time.perf_counter() - started
     report("ranking a saved run, against a baseline", f"{seconds:.2f} s", seconds < TARGET)
 

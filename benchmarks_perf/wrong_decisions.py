@@ -11,13 +11,24 @@ import asyncio
 import random
 import tempfile
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable
 from functools import partial
 from statistics import fmean
 from typing import Any
 
 from benchmarks_perf.measure import report
-from engine import Benchmark, Data, Engine, Estimate, Item, Outcome, Ports, Result, Scores
+from engine import (
+    Benchmark,
+    Data,
+    Engine,
+    Estimate,
+    Item,
+    Outcome,
+    Ports,
+    Result,
+    Scores,
+    Weighting,
+)
 
 Rows = list[dict[str, Any]]
 Layout = Callable[[random.Random], Rows]
@@ -35,6 +46,9 @@ class Simulated(Benchmark, kw_only=True, frozen=True):
         for _ in range(0 if item.data else 3):
             await asyncio.sleep(0)
         return Outcome(score=item.data)
+
+    def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
+        return Weighting(subsets=dict.fromkeys(subsets, 1.0))
 
     def summarize(self, results: Iterable[Result]) -> Scores:
         value = _headline((result.subset, result.score or 0.0) for result in results)

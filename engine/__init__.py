@@ -4,8 +4,9 @@ The names below are the public interface. The modules that define them are inter
 """
 
 from engine.analysis.compare import compare
-from engine.api.benchmark import Benchmark, FinishedRun, Needs
+from engine.api.benchmark import Benchmark, CommandLine, FinishedRun, Needs, Responder, Weighting
 from engine.api.chat_benchmark import ChatBenchmark
+from engine.api.descriptions import Description, Text, Vote
 from engine.api.models import (
     ChatModel,
     ChatRequest,
@@ -44,9 +45,11 @@ __all__ = [
     "ChatBenchmark",
     "ChatModel",
     "ChatRequest",
+    "CommandLine",
     "Completion",
     "ContainerSpec",
     "Data",
+    "Description",
     "Engine",
     "EngineError",
     "Estimate",
@@ -62,6 +65,7 @@ __all__ = [
     "Ports",
     "Progress",
     "Provider",
+    "Responder",
     "Result",
     "RewardFunction",
     "RewardModel",
@@ -71,7 +75,10 @@ __all__ = [
     "Scorer",
     "Scores",
     "Summary",
+    "Text",
     "Usage",
+    "Vote",
+    "Weighting",
     "compare",
     "gather",
 ]

@@ -1,23 +1,22 @@
 """The engine: the owner of runs, and of the limits, connections and models that they share."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
-
-import anyio
 
 from engine.api.benchmark import Benchmark
 from engine.api.models import Provider
 from engine.api.records import Result, Summary
 from engine.calls.control import GRACE
-from engine.errors import InputError
-from engine.running import intake
+from engine.errors import InputError, ItemError
 from engine.running.resources import Resources
-from engine.running.run import Emit, Group, Run, RunJob
+from engine.running.run import Group, Run, RunJob, Unread
 from engine.running.scorer import Scorer, ScorerJob
 from engine.scheduling.gpus import GpuPool
+from engine.storage.folder import inside
+from engine.tasks import gather
 
 if TYPE_CHECKING:
     import httpx
@@ -73,7 +72,7 @@ class Engine:
 
         Raises `InputError` for bad options or rows.
         """
-        job = job_for(benchmark, self._resources, _folder(out))
+        job = RunJob(benchmark, self._resources, _folder(out))
         await job.start()
         return Run(job)
 
@@ -83,7 +82,7 @@ class Engine:
         Items that failed are counted in the summary. Raises `InputError` for bad options or rows,
         and `RunStopped`, which carries the summary so far, if the run cannot go on.
         """
-        async with job_for(benchmark, self._resources, _folder(out)) as job:
+        async with RunJob(benchmark, self._resources, _folder(out)) as job:
             return await Run(job).wait()
 
     async def race(
@@ -94,31 +93,40 @@ class Engine:
         Each has the folder `out/NAME`, and its summary's `decision` says how it ended. If a cell
         cannot go on, this raises as `run` does, once the others have ended.
         """
-        from engine.running.stopping.jobs import run_race
+        from engine.running.stopping.race import Race
+        from engine.running.stopping.stopper import Cell
 
-        return await run_race(cells, self._resources, _folder(out) or Path())
+        folders = _folders_of(cells, _folder(out) or Path())
+        race, group = Race(list(cells.values())), Group(list(folders.values()))
+        async with AsyncExitStack() as stack:
+            stack.callback(group.answers.close)
+            jobs = [
+                await stack.enter_async_context(
+                    RunJob(each, self._resources, folders[name], group=group, cell=Cell(race, name))
+                )
+                for name, each in cells.items()
+            ]
+            group.all_checked.set()
+            return dict(zip(cells, await gather(Run(job).wait() for job in jobs), strict=True))
 
     @asynccontextmanager
     async def stream(
         self, benchmark: Benchmark, out: str | PathLike[str] | None = None
     ) -> AsyncIterator[AsyncIterator[Result]]:
         """Give each result as it arrives. A slow reader slows the run, and leaving ends it."""
-        sender, receiver = anyio.create_memory_object_stream[Result]()
-
-        async def results() -> AsyncIterator[Result]:
-            async for result in receiver:
-                yield result
-            await job.wait()
-
-        with sender, receiver:
-            async with job_for(benchmark, self._resources, _folder(out), emit=sender.send) as job:
-                job.task.when_done(sender.close)
-                yield results()
+        unread = Unread()
+        async with RunJob(benchmark, self._resources, _folder(out), unread=unread) as job:
+            yield unread.read(job)
 
     @asynccontextmanager
-    async def scorer(self, benchmark: Benchmark) -> AsyncIterator[Scorer]:
-        """Keep a benchmark's models open, to score rows as they come. It takes no `dataset`."""
-        async with ScorerJob(benchmark, self._resources) as job:
+    async def scorer(
+        self, benchmark: Benchmark, out: str | PathLike[str] | None = None
+    ) -> AsyncIterator[Scorer]:
+        """Keep a benchmark's models open, to score rows as they come. It takes no `dataset`.
+
+        With `out`, a row that comes again is not paid for again, and the budget outlasts a restart.
+        """
+        async with ScorerJob(benchmark, self._resources, _folder(out)) as job:
             yield Scorer(job)
 
 
@@ -137,17 +145,10 @@ def _at_least_one(**limits: int) -> None:
             raise InputError(f"`{name}` must be a whole number of at least 1, not {limit!r}")
 
 
-def job_for(
-    benchmark: Benchmark,
-    resources: Resources,
-    out: Path | None,
-    *,
-    emit: Emit | None = None,
-    group: Group | None = None,
-) -> RunJob:
-    kind = RunJob
-    if isinstance(benchmark, Benchmark) and intake.is_shuffled(benchmark):
-        from engine.running.stopping.jobs import RuledJob, ShuffledJob
-
-        kind = RuledJob if intake.has_rule(benchmark) else ShuffledJob
-    return kind(benchmark, resources, out, emit=emit, group=group)
+def _folders_of(cells: Mapping[str, Benchmark], out: Path) -> dict[str, Path]:
+    if not (isinstance(cells, Mapping) and all(isinstance(c, Benchmark) for c in cells.values())):
+        raise InputError("a race is a mapping from each run's name to its benchmark")
+    try:
+        return {name: inside(out, name) for name in cells}
+    except (ItemError, TypeError) as error:
+        raise InputError(f"a run's name must be fit for its folder: {error}") from None

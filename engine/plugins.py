@@ -97,9 +97,18 @@ def _import_file(path: Path) -> ModuleType:
 
 def name_of(group: str, plugin: type) -> str:
     """The name under which a class is registered, or its own name if it is not."""
+    return _registered(group, plugin) or plugin.__name__
+
+
+def installed_base(group: str, plugin: type) -> str | None:
+    """For a class that is not registered, the name of the nearest base that is."""
+    own, *bases = (_registered(group, each) for each in plugin.__mro__)
+    return None if own else next(filter(None, bases), None)
+
+
+def _registered(group: str, plugin: type) -> str | None:
     path = f"{plugin.__module__}:{plugin.__qualname__}"
-    points = _installed().select(group=_PREFIX + group, value=path)
-    return min(points.names, default=plugin.__name__)
+    return min(_installed().select(group=_PREFIX + group, value=path).names, default=None)
 
 
 def require_extra(extra: str, *modules: str, otherwise: str = "") -> None:

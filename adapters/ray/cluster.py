@@ -3,30 +3,26 @@
 import os
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 from pkgutil import resolve_name
 
 from engine.errors import InputError
 from engine.plugins import require_extra
-from engine.running.evaluation import Evaluator
-from engine.running.setup import RunContext
+from engine.running.context import Backend, Context, Services
 from engine.text import without_credentials
 from engine.threads import in_thread
 
 
-class RayCluster:
-    def __init__(self, address: str) -> None:
-        self._address = address
-
-    @asynccontextmanager
-    async def evaluator(self, context: RunContext) -> AsyncIterator[Evaluator]:
-        open_driver = await in_thread(resolve_name, "adapters.ray.driver:open_driver")
-        async with open_driver(self._address, context) as driver:
-            yield driver
-
-
-def open_cluster(address: str) -> RayCluster:
+def open_cluster(address: str) -> Backend:
     require_extra("ray", "ray")
-    return RayCluster(_checked(address.strip()))
+    return partial(_open_services, _checked(address.strip()))
+
+
+@asynccontextmanager
+async def _open_services(address: str, context: Context) -> AsyncIterator[Services]:
+    open_driver = await in_thread(resolve_name, "adapters.ray.driver:open_driver")
+    async with open_driver(address, context) as services:
+        yield services
 
 
 def _checked(address: str) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import Any
 
 import anyio
@@ -9,15 +10,16 @@ import ray
 from anyio.abc import TaskStatus
 
 from adapters.ray.connection import connect
-from adapters.ray.driver_service import DriverPortBuilder, DriverService, RemoteItem
+from adapters.ray.driver_service import DriverService, OnWorker, RemoteItem, connect_from_worker
 from adapters.ray.peer import Lost
 from adapters.ray.placement import LeastLoaded, NearImages
 from adapters.ray.places import Requirements
 from adapters.ray.plan import packed_plan
 from adapters.ray.pool import WorkerPool
-from engine.api.records import Item, ItemHeader, failed
-from engine.running.evaluation import Evaluated
-from engine.running.setup import RunContext
+from engine.api.records import Item, Outcome
+from engine.running.backends import most_in_hand, open_chat
+from engine.running.context import Context, Services
+from engine.running.ports import ItemPorts
 from engine.tasks import task_group
 from engine.threads import in_thread
 
@@ -34,52 +36,52 @@ class Driver:
         self._placement = placement
         self._isolation = anyio.Lock()
 
-    async def evaluate(self, item: Item[Any], head: ItemHeader) -> Evaluated:
-        remote = self._service.begin(head)
-        if evaluated := await self._try(remote, item) or await self._try(remote, item):
-            return evaluated
+    async def evaluate(self, item: Item[Any], ports: ItemPorts) -> Outcome:
+        remote = self._service.begin(ports)
+        if outcome := await self._try(remote, item) or await self._try(remote, item):
+            return outcome
         # This item may be what kills its workers, so such items get their last attempt one by one.
         async with self._isolation:
-            return await self._try(remote, item) or (failed(head, _GIVEN_UP), None)
+            return await self._try(remote, item) or Outcome(status="error", error=_GIVEN_UP)
 
-    async def _try(self, remote: RemoteItem, item: Item[Any]) -> Evaluated | None:
+    async def _try(self, remote: RemoteItem, item: Item[Any]) -> Outcome | None:
         worker = await self._placement.take(item)
         try:
             self._service.assign(remote, worker.peer)
-            evaluated: Evaluated = await worker.peer.call(
-                "evaluate", remote.number, item, remote.head
-            )
+            outcome: Outcome = await worker.peer.call("evaluate", remote.number, item)
         except Lost:
             return None
         finally:
             self._service.unassign(remote)
             self._placement.release(item, worker)
         worker.finished += 1
-        return evaluated
+        return outcome
 
 
 @asynccontextmanager
-async def open_driver(address: str, context: RunContext) -> AsyncIterator[Driver]:
+async def open_driver(address: str, context: Context) -> AsyncIterator[Services]:
     plan = await in_thread(packed_plan, context)
     await in_thread(connect, address, abandon_after=0)
     requirements = Requirements.of(context, await in_thread(ray.nodes))
     async with AsyncExitStack() as stack:
-        builder = DriverPortBuilder(context)
-        opened = await stack.enter_async_context(builder.open(context.journal, context.reusable))
-        service = DriverService(context, opened)
+        # Only the caller's own models and clients stay here. Workers have all the other ports.
+        loaded = {number: OnWorker(number) for number in context.plan.loaders}
+        chat = await open_chat(context, loaded, partial(connect_from_worker, context, stack), stack)
+        wanted = context.plan.needs.reward
+        reward = OnWorker() if isinstance(wanted, str) else wanted
+        in_hand = most_in_hand(reward, *(each.sender for each in chat))
+        service = DriverService(context)
         pool = WorkerPool(requirements, plan, service, context.control.stop)
-        least = max(
-            _ITEMS_PER_SLOT * opened.concurrency, 1 if requirements.has_models else _MIN_CONCURRENCY
-        )
+        least = max(_ITEMS_PER_SLOT * in_hand, 1 if requirements.has_models else _MIN_CONCURRENCY)
         placement: LeastLoaded | NearImages = LeastLoaded(pool, least)
         if requirements.sandbox:
-            slots = stack.enter_context(context.setup.resources.containers.share())
-            placement = NearImages(pool, slots, context.setup.resources.gpus.holders_per_gpu)
+            slots = stack.enter_context(context.plan.resources.containers.share())
+            placement = NearImages(pool, slots, context.plan.resources.gpus.holders_per_gpu)
         async with task_group() as group:
             group.start_soon(pool.maintain)
             await _wait_for_workers(pool, for_all=bool(requirements.sandbox))
             await group.start(_resize_task_pool, context, pool, least)
-            yield Driver(service, placement)
+            yield Services(evaluate=Driver(service, placement).evaluate, chat=chat, reward=reward)
             group.cancel_scope.cancel()
 
 
@@ -93,7 +95,7 @@ async def _wait_for_workers(pool: WorkerPool, *, for_all: bool) -> None:
 
 
 async def _resize_task_pool(
-    context: RunContext, pool: WorkerPool, least: int, task_status: TaskStatus[None]
+    context: Context, pool: WorkerPool, least: int, task_status: TaskStatus[None]
 ) -> None:
     """Keep the run's concurrency high enough for all workers, including those still starting."""
 

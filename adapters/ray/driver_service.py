@@ -5,27 +5,22 @@ exactly those of a local run. Only the models differ: they pass an attempt back 
 """
 
 import logging
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from itertools import count
 from time import monotonic
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from adapters.ray.peer import Peer
 from adapters.ray.plan import Server, stays_on_driver
 from engine.api.models import Assessment, ChatModel, ChatRequest, Completion, Conversations
-from engine.api.ports import Ports
-from engine.api.records import ItemHeader
-from engine.calls.members import Member
-from engine.calls.senders import LocalSender, Sender
 from engine.errors import ItemError
-from engine.running.evaluation import ItemPorts, OpenPorts
-from engine.running.ports import LivePortBuilder
-from engine.running.setup import RunContext
+from engine.running.backends import connect_here
+from engine.running.context import Context
+from engine.running.ports import ItemPorts
 from engine.scheduling.limiter import ModelQuota
-from engine.storage.journal import Call, Journal
 
 log = logging.getLogger("engine")
 
@@ -33,53 +28,36 @@ log = logging.getLogger("engine")
 _calling_worker: ContextVar[Peer] = ContextVar("the worker that this task is answering")
 
 
-class RemoteItem(Journal):
-    """One item's view of the journal. Its calls are kept, to be replayed if its worker is lost."""
+class RemoteItem:
+    """An item that a worker evaluates. Its ports replay its calls if that worker is lost."""
 
     worker: Peer
-    ports: Ports
 
-    def __init__(self, number: int, head: ItemHeader, journal: Journal) -> None:
+    def __init__(self, number: int, ports: ItemPorts) -> None:
         self.number = number
-        self.head = head
+        self.ports = ports
         self.open_calls = 0
         self.awaits_scoring = False
-        self._journal = journal
-        self._calls: dict[str, Call] = {}
-
-    def earlier_call(self, key: str) -> Call | None:
-        return self._calls.get(key) or self._journal.earlier_call(key)
-
-    def note_request(self, item: ItemHeader, key: str, model: str, request: ChatRequest) -> None:
-        self._journal.note_request(item, key, model, request)
-
-    def add_call(self, call: Call) -> None:
-        self._journal.add_call(call)
-        self._calls[call.key] = call
-
-    def note_dropped(self, model: str, parameters: tuple[str, ...]) -> None:
-        self._journal.note_dropped(model, parameters)
 
 
 class DriverService:
     """Workers call `complete`, `score`, `announce` and `notice`, through their `Peer`."""
 
-    def __init__(self, context: RunContext, opened: OpenPorts) -> None:
+    def __init__(self, context: Context) -> None:
         self._context = context
-        self._opened = opened
         self._numbers = count()
         self._remotes: dict[int, RemoteItem] = {}
         self._notices: set[str] = set()
 
-    def begin(self, head: ItemHeader) -> RemoteItem:
-        return RemoteItem(next(self._numbers), head, self._context.journal)
+    def begin(self, ports: ItemPorts) -> RemoteItem:
+        return RemoteItem(next(self._numbers), ports)
 
     def assign(self, remote: RemoteItem, worker: Peer) -> None:
         """Start the item from its beginning."""
         self._context.control.check()
         self._remotes[remote.number] = remote
         remote.worker = worker
-        remote.ports = ItemPorts(replace(self._opened, journal=remote), remote.head)
+        remote.ports.start_again()
 
     def unassign(self, remote: RemoteItem) -> None:
         self._remotes.pop(remote.number, None)
@@ -100,12 +78,12 @@ class DriverService:
         return reply
 
     async def score(self, number: int, conversations: Conversations) -> Assessment:
-        return await self._remote(number).ports._assess(conversations)
+        return await self._remote(number).ports.assess(conversations)
 
     def announce(self, server: Server, unit: str, left: float, wait: float, taken: float) -> None:
-        setup = self._context.setup
-        member = setup.members[server[0]]
-        quota = setup.resources.quotas[member.address(server[1]), member.name]
+        plan = self._context.plan
+        member = plan.members[server[0]]
+        quota = plan.resources.quotas[member.address(server[1]), member.name]
         getattr(quota, unit).announce(left, monotonic() + wait, taken)
 
     def notice(self, text: str) -> None:
@@ -125,27 +103,15 @@ class DriverService:
             self._context.control.call_ended()
 
 
-class DriverPortBuilder(LivePortBuilder):
-    """Only the caller's own models and clients stay here. Workers have all the other ports."""
-
-    async def _chat(self, number: int, member: Member) -> Sender:
-        if member.local and not stays_on_driver(member, self._context):
-            return LocalSender(_OnWorker(number))
-        return await super()._chat(number, member)
-
-    async def _connect(self, number: int, member: Member, replica: int) -> ChatModel:
-        if stays_on_driver(member, self._context):
-            return await super()._connect(number, member, replica)
-        return _FromWorker((number, replica), self._quota(member, replica))
-
-    async def _reward(self) -> Any:
-        return _OnWorker() if isinstance(self._needs.reward, str) else await super()._reward()
-
-    async def _sandbox(self) -> None:
-        return None
-
-    async def _cpu(self) -> None:
-        return None
+async def connect_from_worker(
+    context: Context, stack: AsyncExitStack, number: int, replica: int
+) -> ChatModel:
+    plan, member = context.plan, context.plan.members[number]
+    if stays_on_driver(member, context):
+        return await connect_here(plan, stack, number, replica)
+    return _FromWorker(
+        (number, replica), plan.resources.quotas[member.address(replica), member.name]
+    )
 
 
 class _FromWorker(Struct, frozen=True):
@@ -160,7 +126,7 @@ class _FromWorker(Struct, frozen=True):
         return reply
 
 
-class _OnWorker(Struct, frozen=True):
+class OnWorker(Struct, frozen=True):
     """A model that the worker has loaded."""
 
     member: int = 0

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from adapters.ray.plan import needs_of_workers
 from engine.errors import RunStopped
-from engine.running.setup import RunContext
+from engine.running.context import Context
 
 Nodes = Sequence[Mapping[str, Any]]
 """As `ray.nodes` gives them."""
@@ -36,14 +36,14 @@ class Requirements(Struct, frozen=True):
     """The sandbox's name is also that of the Ray resource that counts a host's containers."""
 
     @classmethod
-    def of(cls, context: RunContext, nodes: Nodes) -> "Requirements":
+    def of(cls, context: Context, nodes: Nodes) -> "Requirements":
         """Work out the requirements. If the cluster has no GPU, models run on CPUs."""
         needs = needs_of_workers(context)
-        has_weights = needs.reward and not isinstance(context.setup.reward, nullcontext)
+        has_weights = needs.reward and not isinstance(context.plan.reward, nullcontext)
         models = len(needs.chat) + bool(has_weights)
         has_gpus = any(node["Alive"] and node["Resources"].get("GPU") for node in nodes)
         each = needs.hardware.get("num_gpus", 1) if models and has_gpus else 0
-        gpus = max(each, math.ceil(models * each / context.setup.resources.gpus.holders_per_gpu))
+        gpus = max(each, math.ceil(models * each / context.plan.resources.gpus.holders_per_gpu))
         return cls(bool(models), gpus, needs.sandbox)
 
     def places(self, nodes: Nodes) -> list[Place]:

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from engine.api import options
 from engine.api.benchmark import Benchmark, Needs
 from engine.api.options import label
-from engine.calls.members import Member, has_reward_server
+from engine.calls.members import Member
 from engine.calls.wire import Api
 from engine.errors import InputError, describe
-from engine.running.setup import RunContext
+from engine.running.context import Context
 from engine.scheduling.pickling import pack, unpack
 
 Server = tuple[int, int]
@@ -30,7 +30,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     """The ports that a worker opens for itself."""
     members: list[str]
     """Every chat model's name, in order."""
-    is_reward_served: bool
+    cheapest_first: list[int]
     apis: dict[Server, Api]
     """Those of them that a worker reaches over HTTP."""
     timeout: float
@@ -44,44 +44,46 @@ class Plan(Struct, frozen=True, kw_only=True):
         return self.benchmark
 
 
-def stays_on_driver(member: Member, context: RunContext) -> bool:
+def stays_on_driver(member: Member, context: Context) -> bool:
     """Whether its calls go through an object of the caller's: a model, or a client."""
     if member.api:
-        return member.api.client is not None or context.setup.resources.http_client is not None
+        return member.api.client is not None or context.plan.resources.http_client is not None
     return member.endpoint == "own"
 
 
-def needs_of_workers(context: RunContext) -> Needs:
-    needs, members = context.setup.needs, context.setup.members
-    is_loaded = isinstance(needs.reward, str) and not has_reward_server(needs, members)
+def needs_of_workers(context: Context) -> Needs:
+    needs, members = context.plan.needs, context.plan.members
+    is_loaded = context.plan.loads_reward
     return replace(
         needs,
         chat=[member.name for member in members if member.local and member.endpoint != "own"],
+        responder=None,
         reward=needs.reward if is_loaded else None,
     )
 
 
-def packed_plan(context: RunContext) -> bytes:
+def packed_plan(context: Context) -> bytes:
     """Pickle the run's plan for its workers. This blocks."""
     members, left = (
-        context.setup.members,
+        context.plan.members,
         {id(own): label(own) for own in _callers_objects(context)},
     )
     plan = Plan(
-        benchmark=context.setup.benchmark,
-        derived=_derived(context.setup.benchmark, left),
+        benchmark=context.plan.benchmark,
+        derived=_derived(context.plan.benchmark, left),
         needs=needs_of_workers(context),
         members=[member.name for member in members],
-        is_reward_served=has_reward_server(context.setup.needs, members),
+        cheapest_first=context.plan.manifest.cheapest_first
+        or [*range(len(context.plan.needs.chat))],
         apis={
             (number, replica): replace(api, batches=None)
             for number, member in enumerate(members)
             if not stays_on_driver(member, context)
             for replica, api in enumerate(member.apis)
         },
-        timeout=context.setup.options.timeout,
+        timeout=context.plan.options.timeout,
         planned=context.control.progress.planned,
-        holders_per_gpu=context.setup.resources.gpus.holders_per_gpu,
+        holders_per_gpu=context.plan.resources.gpus.holders_per_gpu,
         directory=Path.cwd(),
     )
     try:
@@ -90,16 +92,13 @@ def packed_plan(context: RunContext) -> bytes:
         raise InputError(f"the benchmark cannot be sent by Ray: {describe(error)}") from error
 
 
-def _callers_objects(context: RunContext) -> Iterable[object]:
-    needs = context.setup.needs
-    yield from (
-        model
-        for model in (*needs.chat, needs.reward)
-        if not isinstance(model, str | Benchmark | None)
-    )
-    for name, recorded in options.recorded(context.setup.benchmark, "input").items():
-        if recorded == "<rows>":
-            yield getattr(context.setup.benchmark, name)
+def _callers_objects(context: Context) -> Iterable[object]:
+    needs = context.plan.needs
+    models = (*needs.chat, needs.responder and needs.responder.options.model, needs.reward)
+    yield from (model for model in models if not isinstance(model, str | None))
+    for name, recorded in options.recorded(context.plan.benchmark, "input").items():
+        if recorded == options.ROWS:
+            yield getattr(context.plan.benchmark, name)
 
 
 def _derived(benchmark: Benchmark, left: Mapping[int, str]) -> dict[str, bytes]:

@@ -1,15 +1,14 @@
 """What a worker does for the driver: evaluate items, and make the calls that the driver allows."""
 
 import os
+from collections.abc import Callable, Sequence
 from contextlib import AsyncExitStack, suppress
 from time import monotonic
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 from urllib.parse import quote
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
-from msgspec import Struct
-from msgspec.structs import replace
 
 from adapters.ray.gpus import RayGpus
 from adapters.ray.peer import Peer
@@ -18,25 +17,27 @@ from adapters.ray.plan import Plan, Server
 from engine.api.benchmark import Benchmark, Needs
 from engine.api.models import Assessment, ChatModel, ChatRequest, Completion, Conversations
 from engine.api.options import Option
-from engine.api.records import Artefacts, Item, ItemHeader, Result
+from engine.api.ports import Ports
+from engine.api.records import Item, Outcome
+from engine.api.sandbox import Sandbox
 from engine.calls.control import RunControl
 from engine.calls.http import connect as connect_model
-from engine.calls.senders import Record, Sender
+from engine.calls.senders import LocalSender
 from engine.calls.wire import Api, Transport
-from engine.running.evaluation import ItemPorts, LocalEvaluator, OpenChat
-from engine.running.ports import LivePortBuilder
+from engine.running.backends import OnThisMachine, open_on_this_machine
+from engine.running.evaluation import Evaluator
+from engine.running.plan import make_plan
+from engine.running.ports import assess_with, declared
 from engine.running.resources import Resources
-from engine.running.setup import RunContext, Setup
 from engine.scheduling.gpus import GpuPool
 from engine.scheduling.limiter import ModelQuota
 from engine.scheduling.pickling import unpack
 from engine.scheduling.rates import AnnouncedQuota
-from engine.scheduling.slots import Share
-from engine.storage.journal import Journal
 from engine.threads import in_thread
 
+T = TypeVar("T")
+
 _DOCKER_SECONDS = 10.0
-_NO_ITEM = ItemHeader("", 1, "", None, None)
 
 
 class WorkerService:
@@ -54,20 +55,13 @@ class WorkerService:
         self._plan = plan = await in_thread(unpack, packed)
         with suppress(OSError):  # where nodes share a disk, relative paths then mean the same
             os.chdir(plan.directory)
-        self._benchmark = await in_thread(plan.restored_benchmark)
+        self._evaluator = Evaluator(await in_thread(plan.restored_benchmark))
         concurrency: int = await self._group.start(self._keep_open, plan, place)
         return concurrency
 
-    async def evaluate(
-        self, number: int, item: Item[Any], head: ItemHeader
-    ) -> tuple[Result, Artefacts | None]:
-        chat = [
-            OpenChat(name, "", _ViaDriver(self.driver, number, member))
-            for member, name in enumerate(self._plan.members)
-        ]
-        opened = replace(self._opened, chat=chat, reward=_ViaDriver(self.driver, number))
-        opened.is_reward_served = self._plan.is_reward_served
-        return await self._evaluator.evaluate(item, head, opened)
+    async def evaluate(self, number: int, item: Item[Any]) -> Outcome:
+        ports = _ViaDriver(self.driver, number, self._here, self._plan.cheapest_first)
+        return await self._evaluator.evaluate(item, ports)
 
     async def post(
         self, server: Server, request: ChatRequest, taken: tuple[float, float]
@@ -79,11 +73,10 @@ class WorkerService:
 
     async def generate(self, member: int, request: ChatRequest) -> Completion:
         local = self._plan.needs.chat.index(self._plan.members[member])
-        sender: Sender = self._opened.chat[local].sender
-        return await sender.send("", request, lambda reply: None)
+        return await LocalSender(self._here.chat[local]).send("", request, lambda reply: reply)
 
     async def score(self, conversations: Conversations) -> Assessment:
-        return await ItemPorts(self._opened, _NO_ITEM)._assess(conversations)
+        return await assess_with(self._here.reward, conversations)
 
     async def has_image(self, image: str) -> bool:
         from adapters.docker.daemon import FAULTS, connect  # aiodocker is slow to import
@@ -99,16 +92,13 @@ class WorkerService:
         resources.open()
         async with AsyncExitStack() as stack:
             stack.push_async_callback(resources.close)
-            setup = await in_thread(Setup, _WithNeeds(wanted=plan.needs), resources)
-            share = Share(resources.requests)  # the driver admits every request
-            context = RunContext(setup=setup, control=control, journal=Journal(), share=share)
-            self._opened = await stack.enter_async_context(LivePortBuilder(context).open(Journal()))
-            self._evaluator = LocalEvaluator(self._benchmark, self._opened)
+            own = await in_thread(make_plan, _WithNeeds(wanted=plan.needs), resources, None)
+            self._here = await open_on_this_machine(own, control, stack)
             for server, api in plan.apis.items():
                 self._connect(
                     server, api, await stack.enter_async_context(resources.transport(api))
                 )
-            task_status.started(self._opened.concurrency)
+            task_status.started(self._here.in_hand)
             await anyio.sleep_forever()
 
     def _connect(self, server: Server, api: Api, transport: Transport) -> None:
@@ -136,19 +126,33 @@ class _WithNeeds(Benchmark, kw_only=True, frozen=True):
         return self.wanted
 
 
-class _ViaDriver(Struct, frozen=True):
-    """One item's model. The driver replays a call, or admits and records it."""
+class _ViaDriver(Ports):
+    """One item's ports on a worker. The driver replays each call, or admits and records it."""
 
-    driver: Peer
-    number: int
-    member: int = 0
+    def __init__(
+        self, driver: Peer, number: int, here: OnThisMachine, cheapest_first: Sequence[int]
+    ) -> None:
+        self._driver, self._number, self._here = driver, number, here
+        self._cheapest_first = cheapest_first
 
-    async def send(self, key: str, request: ChatRequest, record: Record) -> Completion:
-        reply: Completion = await self.driver.call("complete", self.number, request, self.member)
+    async def complete(self, request: ChatRequest, member: int = 0) -> Completion:
+        reply: Completion = await self._driver.call("complete", self._number, request, member)
         return reply
 
-    async def score_together(self, conversations: Conversations) -> Any:
-        return await self.driver.call("score", self.number, conversations)
+    @property
+    def cheapest_first(self) -> Sequence[int]:
+        return self._cheapest_first
+
+    async def assess(self, conversations: Conversations) -> Assessment:
+        found: Assessment = await self._driver.call("score", self._number, conversations)
+        return found
+
+    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await declared(self._here.cpu, "compute=True").compute(function, *arguments)
+
+    @property
+    def sandbox(self) -> Sandbox:
+        return declared(self._here.sandbox, 'sandbox="docker"')
 
 
 class _Relayed(AnnouncedQuota):

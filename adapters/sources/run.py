@@ -11,16 +11,21 @@ from engine.storage.folder import SavedRun
 
 
 def read(location: Location) -> Iterator[RawRow]:
-    number = 0
+    """An item that failed, or was never run, is a row whose `finish` is `failed`."""
+    has_responses = False
     with SavedRun(Path(location.name)) as run:
-        model = run.manifest.options.get("generate") or next(iter(run.manifest.models), None)
-        for result in run.results():
-            if isinstance(result.detail.get("response"), str):
-                number += 1
+        model = next(
+            iter(run.manifest.subjects if run.manifest.responder else run.manifest.models), None
+        )
+        for number, result in enumerate(run.results, 1):
+            has_responses |= isinstance(result.detail.get("response"), str)
+            if (
+                has_responses
+                or result.status in ("error", "not_run")
+                or "response" in result.detail
+            ):
                 yield f"{location.name}: row {number}", _row(result, model)
-            else:
-                location.skipped[f"items of {Path(location.name).name} that have no response"] += 1
-    if not number:
+    if not has_responses:
         raise InputError(
             f"{location.name} is the folder of a run of `{run.manifest.benchmark}` that holds no "
             "responses; give the run's data set, or the file that `engine export --rows` writes"
@@ -28,9 +33,10 @@ def read(location: Location) -> Iterator[RawRow]:
 
 
 def _row(result: Result, model: str | None) -> dict[str, Any]:
-    prompt = result.detail.get("prompt")
+    prompt, response = result.detail.get("prompt"), result.detail.get("response")
     if isinstance(prompt, list) and len(prompt) == 1 and prompt[0].get("role") == "user":
         prompt = prompt[0]["content"]
+    finish = "length" if result.status == "truncated" else "stop"
     return {
         **result.detail.get("columns", {}),
         "id": result.id,
@@ -38,5 +44,6 @@ def _row(result: Result, model: str | None) -> dict[str, Any]:
         "subset": result.subset,
         "model": model,
         "prompt": prompt,
-        "response": result.detail["response"],
+        "response": response,
+        "finish": "failed" if response is None else result.detail.get("finish", finish),
     }

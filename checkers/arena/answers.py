@@ -1,18 +1,26 @@
 """Reads each model's answers, and joins them by prompt. Only the prompts are held in memory."""
 
-from collections import Counter
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from itertools import combinations
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from checkers.judging.answering import ID_COLUMNS, name_of, question_of, text_in, wording_of
-from checkers.judging.conversations import PROMPT_COLUMNS
-from checkers.judging.messages import as_text
-from checkers.judging.responses import AnswerFinder, Response, ResponseIndex, read_responses
+from checkers.conversations.columns import PROMPT_COLUMNS
+from checkers.conversations.messages import as_text
+from checkers.responses.join import Join
+from checkers.responses.layouts import Response, Saved, read_saved
+from checkers.responses.prompts import (
+    ID_COLUMNS,
+    name_in,
+    question_of,
+    system_of,
+    text_in,
+    wording_of,
+)
 from engine.api.models import Message
 from engine.datasets.rows import Data, Dataset, Row
 from engine.datasets.sources import is_run_folder
@@ -68,8 +76,10 @@ class Prompt(Struct):
     category: str | None = None
     system: str | None = None
     """That of the file of prompts, which stands for both sides."""
-    systems: dict[str, str] = {}
+    systems: dict[str, str | None] = {}
     """The system text under which each model answered."""
+    key: str = ""
+    """What it is known by, if `id` is only its row's number."""
     row: Row[Any] | None = None
     """Its row in the file of prompts, for the run to keep."""
 
@@ -83,97 +93,117 @@ class Prompt(Struct):
 
 
 class Answers:
-    """Each model's answers, joined by the prompt's wording or, in a file without prompts, by id."""
+    """Each model's answers to the prompts. Call `read_prompts` or `find_prompts` first."""
 
-    def __init__(self, find_answer: AnswerFinder) -> None:
-        self._find_answer = find_answer
-        self.prompts: dict[str, Prompt] = {}
-        self._index = ResponseIndex()
-        self._ids: dict[str, str | None] = {}
-        """The prompt that each id stands for, or `None` if files disagree."""
-        self._is_fixed = False
+    def __init__(self, files: Mapping[str, File], *, has_prompts: bool) -> None:
+        self.prompts: list[Prompt] = []
+        self._files = files
+        self._join = Join(any_system=not has_prompts)
+        self._systems: defaultdict[str, dict[str, str | None]] = defaultdict(dict)
 
     async def read_prompts(self, data: Data, dataset: Dataset, split: str | None) -> None:
         """Read a file of prompts. Only these are then played, in their order and by their ids."""
-        seen = Counter[str]()
-        async for row in data._rows(dataset, dict[str, Any], split=split, columns=_COLUMNS):
+        async for row in data.rows(dataset, dict[str, Any], split=split, columns=_COLUMNS):
             turns, fields = question_of(row, row.value)[0], row.value
-            key, name = _key(turns, seen, row.origin), name_of(row, fields)
-            self._ids[name] = key
-            self.prompts[key] = Prompt(
-                name,
+            name, wording = name_in(row, fields), _wording(turns, row.origin)
+            prompt = Prompt(
+                row.name(name),
                 _without_system(turns),
-                text_in(fields, "group") or _wording(key),
+                text_in(fields, "group") or wording,
                 text_in(fields, "subset") or text_in(fields, "category"),
                 _system(turns),
-                row=replace(row, value=None),
+                self._systems[wording],
+                "" if name else wording,
+                row,
             )
-        self._is_fixed = True
+            self._add(prompt, turns, [name] if name else [], row.origin)
 
-    async def read(self, data: Data, files: Mapping[str, File]) -> None:
-        await self._index.fill(self._rows(data, files))
+    async def find_prompts(self, data: Data) -> None:
+        """Take the prompts from the answers.
 
-    def of(self, model: str, key: str) -> list[str | None]:
-        """The model's samples for a prompt, with any reasoning set aside."""
-        saved = self._index.find(f"{model}\n{key}", "", model)
-        asked, texts = self.prompts[key].turns[-1].content, saved.texts if saved else []
-        return [text and self._find_answer(text, asked) for text in texts]
+        Models may have answered under different system texts. Those texts make different prompts
+        if one file has several for the same words, or the files give them different ids.
+        """
+        found: defaultdict[str, dict[str, _Found]] = defaultdict(dict)
+        for model, file in self._files.items():
+            async for row in read_saved(data.aside(), file):
+                if turns := row.value.prompt:
+                    variants = found[_wording(turns, row.origin)]
+                    variant = variants.setdefault(system_of(turns), _Found(turns, row.origin))
+                    variant.names.update(filter(None, [row.value.name]))
+                    variant.models.add(model)
+        for wording, variants in found.items():
+            self._add_variants(wording, list(variants.values()))
+
+    async def read(self, data: Data) -> None:
+        for model, file in self._files.items():
+            await self._join.add_responses(self._of_one_model(data, model, file), model)
+            if not self._join.joined[model]:
+                raise InputError(
+                    f"{file}: answers none of the prompts. A row needs its prompt's text, or an id "
+                    "that the prompts have too; give a file of those as --dataset"
+                )
+        data.skipped.update(self._join.unjoined)
+
+    def of(self, model: str, number: int) -> list[Response]:
+        return self._join.responses(number, model)
 
     def close(self) -> None:
-        self._index.close()
+        self._join.close()
 
-    async def _rows(self, data: Data, files: Mapping[str, File]) -> AsyncIterator[Row[Response]]:
-        """Every file's answers, keyed by model and prompt.
-
-        Files with prompts are read first, as they say what the other files' ids stand for.
-        """
-        waiting = [(model, file, False) for model, file in files.items()]
-        for model, file, has_waited in waiting:
-            seen, writers = Counter[str](), dict[str, str]()
-            async for row in read_responses(data, file, prefer_list=True):
-                if not (seen or row.value.prompt or has_waited):
-                    waiting.append((model, file, True))
-                    break
-                if key := self._key_of(model, row, seen, data):
-                    _check_one_model(row, key, writers)
-                    yield _keyed(row, model, key)
+    def _add_variants(self, wording: str, variants: list["_Found"]) -> None:
+        names = [each.names for each in variants if each.names]
+        is_one = all(a.models.isdisjoint(b.models) for a, b in combinations(variants, 2)) and (
+            not names or bool(set.intersection(*names))
+        )
+        for each in variants[:1] if is_one else variants:
+            prompt = Prompt(wording, _without_system(each.turns), wording)
+            if is_one:
+                prompt.systems = self._systems[wording]
             else:
-                if not seen:
-                    raise InputError(f"{file}: has no answers")
+                prompt.id += f"-{digest(system_of(each.turns))[:6]}"
+                prompt.system = _system(each.turns)
+            self._add(
+                prompt, each.turns, set().union(*names) if is_one else each.names, each.origin
+            )
 
-    def _key_of(self, model: str, row: Row[Response], seen: Counter[str], data: Data) -> str | None:
-        name, turns = row.value.key or row.value.id, row.value.prompt
-        key = self._key_by_id(row, name, seen) if turns is None else _key(turns, seen, row.origin)
-        if turns and key and not self._is_fixed:
-            self.prompts.setdefault(key, Prompt(key, _without_system(turns), _wording(key)))
-            if name:
-                self._ids[name] = key if self._ids.get(name, key) == key else None
-        if key is None or key not in self.prompts:
-            data.skip(f"answers of {model} to no known prompt")
-            return None
-        if turns and (system := _system(turns)):
-            self.prompts[key].systems[model] = system
-        return key
+    def _add(
+        self, prompt: Prompt, turns: Sequence[Message], names: Collection[str], origin: str
+    ) -> None:
+        self._join.add_prompt(len(self.prompts), turns, names, origin)
+        self.prompts.append(prompt)
 
-    def _key_by_id(self, row: Row[Response], name: str | None, seen: Counter[str]) -> str | None:
-        if not self._ids or self._ids.get(name or "", "") is None:
-            raise row.error("has no prompt; give the file of prompts, with their ids, as --dataset")
-        seen[mark := f"id {name}"] += bool(row.value.texts)  # a failed request may be retried
-        if seen[mark] > 1:
-            raise row.error(f"is a second answer to {name!r}; put samples in a list, `responses`")
-        return self._ids.get(name or "")
-
-
-def _key(turns: Sequence[Message], seen: Counter[str], origin: str) -> str:
-    """A digest of the prompt, with a number added if the file has had this prompt before."""
-    key = digest(wording_of(turns), origin)[:12]
-    seen[key] += 1
-    return key if seen[key] == 1 else f"{key}-{seen[key]}"
+    async def _of_one_model(self, data: Data, model: str, file: File) -> AsyncIterator[Row[Saved]]:
+        """Refuses a file in which two models answer one prompt. A router's names may vary."""
+        writers: dict[str | None, str | None] = {}
+        async for row in read_saved(data, file):
+            saved = row.value
+            if not (saved.prompt or self.prompts):
+                raise row.error(
+                    "has no prompt; give the file of prompts, with their ids, as --dataset"
+                )
+            about = _wording(saved.prompt, row.origin) if saved.prompt else saved.name
+            first = writers[about] = writers.get(about) or saved.model
+            if saved.model and saved.model != first:
+                raise row.error(f"answers of {first} and {saved.model} must be in a file each")
+            if saved.prompt and about:
+                self._systems[about][model] = _system(saved.prompt)
+            yield row
+        if not writers:
+            raise InputError(f"{file}: has no answers")
 
 
-def _wording(key: str) -> str:
-    """The part of a key that the repeats of a prompt share."""
-    return key.partition("-")[0]
+class _Found(Struct):
+    """A prompt with one system text, and the ids and the models that the files have for it."""
+
+    turns: list[Message]
+    origin: str
+    names: set[str] = set()
+    models: set[str] = set()
+
+
+def _wording(turns: Sequence[Message], origin: str) -> str:
+    return digest(wording_of(turns), origin)[:12]
 
 
 def _without_system(turns: Sequence[Message]) -> list[Message]:
@@ -184,13 +214,3 @@ def _without_system(turns: Sequence[Message]) -> list[Message]:
 
 def _system(turns: Sequence[Message]) -> str | None:
     return as_text([turn for turn in turns if turn.role == "system"], speakers=False) or None
-
-
-def _keyed(row: Row[Response], model: str, key: str) -> Row[Response]:
-    return Row(Response(row.value.texts, key=f"{model}\n{key}"), row.number, row.origin)
-
-
-def _check_one_model(row: Row[Response], key: str, writers: dict[str, str]) -> None:
-    """Refuse a file in which two models answer one prompt. A router's names may vary."""
-    if (name := row.value.model) and name != (first := writers.setdefault(_wording(key), name)):
-        raise row.error(f"answers of {first} and {name} must be in a file each")

@@ -1,26 +1,27 @@
 """The `arena` benchmark."""
 
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from functools import cached_property, partial
 from itertools import combinations
 from os import PathLike
 from typing import Annotated, Any, Literal
 
-import anyio.lowlevel
 from msgspec import Struct
 from msgspec.structs import replace
 
-from checkers.arena import verdicts
+from checkers.arena import descriptions, verdicts
 from checkers.arena.answers import Answers, File, Prompt, by_name
 from checkers.arena.style import style_of
 from checkers.arena.verdicts import Format, Game, Markers, OneToken
 from checkers.judging.pair_template import PairTemplate
 from checkers.judging.panel import Ballot, Panel, ask_until_majority, why_undecided
-from checkers.judging.responses import AnswerFinder
 from checkers.judging.template import system_message
-from engine.api.benchmark import STOPPING_OPTIONS, Needs
+from checkers.responses.layouts import Response
+from checkers.responses.source import Responses
+from engine.api.benchmark import STOPPING_OPTIONS, CommandLine, Needs, Weighting
+from engine.api.descriptions import Description
 from engine.api.models import ChatRequest, Completion, Message
 from engine.api.options import Option
 from engine.api.ports import Ports
@@ -31,7 +32,6 @@ from engine.errors import InputError, unknown
 from engine.tasks import gather
 
 _TOP_LOGPROBS = 5
-_ITEMS_PER_TURN = 64
 
 Order = tuple[int, int]
 """Which of a pair's answers is shown first, and which second."""
@@ -85,14 +85,15 @@ class Arena(Panel, kw_only=True, frozen=True):
     verbatim: Annotated[bool, Option("Do not add how to write the verdict to the prompt.")] = False
     split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
 
-    _without_flags = (*STOPPING_OPTIONS, "n_containers")
+    command_line = CommandLine(without=(*STOPPING_OPTIONS, "n_containers"))
+    ranks_models = True
 
     def needs(self) -> Needs:
         if len(self._files) < 2:
             raise InputError("`answers` takes a file for each of two or more models")
         if self.tokens and not self.logprobs:
             raise InputError("`tokens` is for `logprobs`")
-        if self._is_lazy and self.logprobs:
+        if self.lazy_votes and self.logprobs:
             raise InputError("`lazy_votes` does not apply to `logprobs`: each vote moves the mean")
         _ = self._baseline
         return super().needs()
@@ -102,17 +103,20 @@ class Arena(Panel, kw_only=True, frozen=True):
         return {**super().identity(), "prompt": prompt}
 
     async def items(self, data: Data) -> AsyncIterator[Item[Pair]]:
-        with closing(Answers(self._find_answer)) as answers:
-            if self.dataset is not None:
+        with closing(Answers(self._files, has_prompts=self.dataset is not None)) as answers:
+            if self.dataset is None:
+                await answers.find_prompts(data)
+            else:
                 await answers.read_prompts(data, self.dataset, self.split)
-            await answers.read(data, self._files)
-            for key, prompt in answers.prompts.items():
-                data._last_row = prompt.row
-                samples = {model: answers.of(model, key) for model in self._files}
-                for count, item in enumerate(self._pairs(prompt, samples, data)):
+            await answers.read(data)
+            for number, prompt in enumerate(answers.prompts):
+                data.row = prompt.row
+                samples = {
+                    model: [self._answer(each, prompt) for each in answers.of(model, number)]
+                    for model in self._files
+                }
+                for item in self._pairs(prompt, samples, data):
                     yield item
-                    if count % _ITEMS_PER_TURN == 0:
-                        await anyio.lowlevel.checkpoint()
 
     async def evaluate(self, item: Item[Pair], ports: Ports) -> Outcome:
         pair, orders = item.data, self._orders(item)
@@ -143,13 +147,17 @@ class Arena(Panel, kw_only=True, frozen=True):
         tally = Tally(self._files, self._baseline, self.seed)
         for result in results:
             tally.add(result)
-        return self._without_biased_figures(tally.scores(), results)
+        return self._without_biased_figures(tally.scores())
 
-    def _why_not_a_mean(self) -> str | None:
-        return "an arena ends in a ranking"
+    def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
+        raise InputError("an arena ends in a ranking")
 
-    @staticmethod
-    def _subsets_of(result: Result) -> dict[str, float | None]:
+    @classmethod
+    def describe_result(cls, result: Result, data: Any) -> Description:
+        return descriptions.describe(result, data)
+
+    @classmethod
+    def subsets_of(cls, result: Result) -> Mapping[str, float | None]:
         share = result.score if result.status == "scored" else None
         subsets = {str(result.subset): share}
         if (category := result.metadata.get("category")) and share is not None:
@@ -157,20 +165,23 @@ class Arena(Panel, kw_only=True, frozen=True):
             subsets |= {f"{category}/{a}": share, f"{category}/{b}": 1 - share}
         return subsets
 
-    async def _limited(
-        self, items: AsyncIterator[Item[Any]], limit: int
+    async def first_items(
+        self, items: AsyncIterator[Item[Any]], count: int
     ) -> AsyncIterator[Item[Any]]:
         """The limit counts prompts, so that every model plays the same ones."""
         last = None
         async for item in items:
-            if (limit := limit - (item.origin != last)) < 0:
+            if (count := count - (item.origin != last)) < 0:
                 return
             last = item.origin
             yield item
 
+    def _answer(self, response: Response, prompt: Prompt) -> str | None:
+        return None if response.problem else self._responses.read(response, prompt.turns).answer
+
     @cached_property
-    def _find_answer(self) -> AnswerFinder:
-        return AnswerFinder(self._reasoning_end)
+    def _responses(self) -> Responses:
+        return Responses(end=self.reasoning_marker)
 
     @cached_property
     def _files(self) -> dict[str, File]:
@@ -228,13 +239,13 @@ class Arena(Panel, kw_only=True, frozen=True):
         """One prompt's items. An id names only its two models, so a model can be added later."""
         for a, b in self._opponents:
             turns, metadata = prompt.shown_for(a, b)
-            name, task = f"{prompt.id}/{' vs '.join(sorted((a, b)))}", (prompt.turns, a, b)
+            players, task = " vs ".join(sorted((a, b))), (prompt.turns, a, b)
             for attempt, (first, second) in enumerate(_paired_samples(samples[a], samples[b]), 1):
                 if first is None or second is None:
                     data.skip(f"pairs with no answer from {a if first is None else b}")
                     continue
                 yield Item(
-                    name,
+                    f"{prompt.id}/{players}",
                     Pair(turns, (a, b), (first, second)),
                     attempt,
                     subset=f"{a} vs {b}",
@@ -242,6 +253,7 @@ class Arena(Panel, kw_only=True, frozen=True):
                     task=task,
                     origin=prompt.row.origin if prompt.row else f"the prompt {prompt.id}",
                     metadata=metadata,
+                    key=prompt.key and f"{prompt.key}/{players}",
                 )
 
     def _orders(self, item: Item[Pair]) -> list[Order]:
@@ -249,7 +261,7 @@ class Arena(Panel, kw_only=True, frozen=True):
         if self.orders == "all":
             return [(1, 0), (0, 1)]
         a, b = item.data.models
-        first = (int(digest((self.seed, item.id, item.attempt)), 16) + (a > b)) % 2
+        first = (int(digest((self.seed, item.known_as, item.attempt)), 16) + (a > b)) % 2
         return [(first, 1 - first)]
 
     async def _poll(self, pair: Pair, order: Order, ports: Ports) -> list[Ballot]:

@@ -1,10 +1,10 @@
 """FeatureBench's options, and which predictions they select."""
 
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, cast
+from typing import Annotated, Any, cast
 
 from msgspec import Meta
 from msgspec.structs import replace
@@ -20,8 +20,9 @@ from checkers.featurebench.predictions import (
     read_predictions,
 )
 from checkers.featurebench.tasks import TaskRow, check_id, level_of, read_task, size_in_bytes
-from engine.api.benchmark import Benchmark, FinishedRun, Needs
-from engine.api.options import Count, NotNegative, Option, Positive, inherited
+from engine.api.benchmark import Benchmark, CommandLine, FinishedRun, Needs
+from engine.api.descriptions import Description, describe_plainly
+from engine.api.options import Count, NotNegative, Option, Positive
 from engine.api.ports import Ports
 from engine.api.records import Item, Outcome, Result, Scores
 from engine.api.sandbox import ImageSandbox
@@ -84,30 +85,31 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
         bool, Option("Check the tasks themselves, with the gold patch and with no change.", "input")
     ] = False
 
-    _engine_flags: ClassVar[Mapping[str, str]] = {"--n-concurrent": "n_containers"}
-    _help_sections: ClassVar[Mapping[str, Collection[str]]] = {
-        "containers": (
-            *("n_containers", "timeout", "memory", "cpus", "processes", "disk"),
-            *("network", "proxy_port", "remove_images"),
-        ),
-    }
-    _later_options = ("disk", "remove_images", "validate")
+    command_line = CommandLine(
+        aliases={"--n-concurrent": "n_containers"},
+        sections={
+            "containers": (
+                *("n_containers", "timeout", "memory", "cpus", "processes", "disk"),
+                *("network", "proxy_port", "remove_images"),
+            )
+        },
+    )
 
     def needs(self) -> Needs:
-        if self.predictions_path is None and not self._is_validating:
+        if self.predictions_path is None and not self.validate:
             raise InputError("`predictions_path` is required: a file, or `gold`; or use --validate")
-        for name, size in (("memory", self.memory), ("disk", self._own("disk"))):
+        for name, size in (("memory", self.memory), ("disk", self.disk)):
             if size and (size_in_bytes(size) or 0) < _LEAST_SIZE:
                 raise InputError(f"`{name}` must be a size such as 512m or 16g, not {size!r}")
         if self._predictions_folder and Path(str(self.predictions_path)).expanduser().is_dir():
             raise InputError(f"{self.predictions_path} is a folder: name the predictions' file")
-        return Needs(sandbox="docker", hardware={"remove_images": self._own("remove_images")})
+        return Needs(sandbox="docker", hardware={"remove_images": self.remove_images})
 
     def identity(self) -> dict[str, Any]:
-        return {**super().identity(), "validate": self._is_validating}
+        return {**super().identity(), "validate": self.validate}
 
-    def _default_folder(self) -> Path | None:
-        if self._is_validating:
+    def default_folder(self) -> Path | None:
+        if self.validate:
             return _VALIDATION_FOLDER
         return _GOLD_FOLDER if self._is_gold else self._predictions_folder
 
@@ -121,7 +123,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
         items, count = [], self.limit or 0
         async for item in self._in_given_order(data):
             items.append(item)
-            if len(items) == count and not self._own("shuffle"):
+            if len(items) == count and not self.shuffle:
                 break
         for item in _by_image(items):
             yield item
@@ -134,30 +136,30 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
         return await act(cast(ImageSandbox, ports.sandbox))
 
     def summarize(self, results: Iterable[Result]) -> Scores:
-        return (metrics.score_validation if self._is_validating else metrics.score)(results)
+        return (metrics.score_validation if self.validate else metrics.score)(results)
 
     def write_files(self, run: FinishedRun) -> None:
-        if self._is_validating:
+        if self.validate:
             validation.remember(run.results)
         elif run.folder:
-            report = reports.top_report(run.results, self._default_folder() or run.folder)
+            report = reports.top_report(run.results, self.default_folder() or run.folder)
             replace_file(run.folder / "report.json", [reports.as_json(report)])
 
-    @staticmethod
-    def _subsets_of(result: Result) -> dict[str, float | None]:
+    @classmethod
+    def subsets_of(cls, result: Result) -> Mapping[str, float | None]:
         return metrics.subsets_of(result)
 
-    def _own(self, option: str) -> Any:
-        """An option that is newer than the first release, whose name a subclass may have taken."""
-        return inherited(self, FeatureBench, option)
+    @classmethod
+    def describe_result(cls, result: Result, data: Any) -> Description:
+        fields = data and {**data["task"], **data}
+        return replace(
+            describe_plainly(result, fields, hidden=("task",)),
+            verdict=result.detail.get("outcome") if result.status == "scored" else None,
+        )
 
     @cached_property
     def _originals(self) -> Originals:
         return Originals()
-
-    @property
-    def _is_validating(self) -> bool:
-        return bool(self._own("validate"))
 
     @property
     def _is_gold(self) -> bool:
@@ -182,13 +184,13 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
             submission = self._submission(rows[name], prediction, inference.white_box is True)
             if name not in metadata:
                 metadata[name] = await in_thread(self._metadata, submission)
-            elif self._is_validating:
+            elif self.validate:
                 continue
             task = submission.task
             yield Item(
                 name,
                 submission,
-                attempt=1 if self._is_validating else prediction.attempt,
+                attempt=1 if self.validate else prediction.attempt,
                 subset=task.repo,
                 group=name,
                 origin=origin,
@@ -200,7 +202,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
     def _metadata(self, submission: Submission) -> dict[str, str]:
         """What --validate found of the task or, while validating, its cache key. This blocks."""
         key = digest((submission.task, submission.caps))
-        if self._is_validating:
+        if self.validate:
             return {"key": key}
         return {"validity": found} if (found := validation.recall(key)) else {}
 
@@ -208,7 +210,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
         hub = await in_thread(hub_arguments, self.config_path, revision)
         dataset = _HUB_ID if self.dataset is None else self.dataset
         rows: dict[str, Row[TaskRow]] = {}
-        async for row in data._rows(dataset, TaskRow, split=self.split, **hub):
+        async for row in data.rows(dataset, TaskRow, split=self.split, **hub):
             if rows.setdefault(check_id(row), row) is not row:
                 raise row.error(f"duplicate `instance_id` {row.value.instance_id!r}")
         return rows
@@ -224,7 +226,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
             unanswered.discard(name)
             if name not in rows:
                 data.skip("predictions for tasks that are not in the data set's split")
-            elif self._is_gold and level_of(name) == 2 and not self._is_validating:
+            elif self._is_gold and level_of(name) == 2 and not self.validate:
                 data.skip("level 2 tasks, which have no gold patch")
             elif prediction.has_failed and not self.include_failed:
                 data.skip("failed predictions (--include-failed grades them)")
@@ -249,15 +251,15 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
             cpus=self.cpus,
             processes=self.processes,
             network=self.network,
-            disk=size_in_bytes(self._own("disk")),
+            disk=size_in_bytes(self.disk),
         )
         return Submission(
             task=replace(task, timeout=self.timeout or task.timeout),
-            patch=None if self._is_validating else prediction.patch,
-            gold=self._is_gold or self._is_validating,
+            patch=None if self.validate else prediction.patch,
+            gold=self._is_gold or self.validate,
             white_box=white_box,
             caps=caps,
-            validation_runs=_VALIDATION_RUNS if self._is_validating else 0,
+            validation_runs=_VALIDATION_RUNS if self.validate else 0,
         )
 
 

@@ -71,7 +71,7 @@ class _Config(Struct):
 async def read_predictions(data: Data, dataset: Dataset) -> AsyncIterator[Row[Prediction]]:
     """Read the predictions. A row may lack a patch, but a file in which all do is refused."""
     row, has_any = None, False
-    async for row in data._rows(dataset, Prediction, keyed=("instance_id", "model_patch")):
+    async for row in data.rows(dataset, Prediction, keyed=("instance_id", "model_patch")):
         has_any |= row.value.has_patch_field or row.value.has_failed
         yield row
     if row and not has_any:

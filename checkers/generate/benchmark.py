@@ -1,18 +1,20 @@
 """The `generate` benchmark."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from functools import cached_property
 from os import PathLike
 from typing import Annotated, Any
 
 from msgspec import Struct
 
-from checkers.judging.answering import ID_COLUMNS, answer_request, name_of, question_of, text_in
-from checkers.judging.conversations import HISTORY_COLUMNS, PROMPT_COLUMNS
+from checkers.conversations.columns import HISTORY_COLUMNS, PROMPT_COLUMNS
 from checkers.judging.template import text_or_file
-from engine.api.benchmark import STOPPING_OPTIONS, Needs
+from checkers.responses.prompts import ID_COLUMNS, name_in, question_of, text_in
+from checkers.responses.source import TO_BE_WRITTEN, Responses
+from engine.api.benchmark import STOPPING_OPTIONS, CommandLine, Needs, Weighting
 from engine.api.chat_benchmark import ChatBenchmark
+from engine.api.descriptions import Description, describe_plainly
 from engine.api.models import Message
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
@@ -50,7 +52,7 @@ class Generate(ChatBenchmark, kw_only=True, frozen=True):
     samples: Annotated[Count, Option("Answers to each prompt.", "operation")] = 1
     split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
 
-    _without_flags = (*STOPPING_OPTIONS, "n_containers")
+    command_line = CommandLine(without=(*STOPPING_OPTIONS, "n_containers"))
 
     def needs(self) -> Needs:
         if len(self.members) != 1:
@@ -63,22 +65,19 @@ class Generate(ChatBenchmark, kw_only=True, frozen=True):
         return {**super().identity(), "prompt": digest(self._system)}
 
     async def items(self, data: Data) -> AsyncIterator[Item[Question]]:
-        async for row in data._rows(
+        async for row in data.rows(
             self.dataset, dict[str, Any], split=self.split, columns=_COLUMNS
         ):
             fields = as_json_values(row.value)
             prompt, reference = question_of(row, fields)
             columns = ({} if reference is None else {"reference": reference}) | _other(fields)
-            name, question = name_of(row, fields), Question(prompt, columns)
+            name, question = row.name(name_in(row, fields)), Question(prompt, columns)
             subset, group = text_in(fields, "subset"), text_in(fields, "group") or name
             for sample in range(1, self.samples + 1):
                 yield Item(name, question, sample, subset, group, origin=row.origin)
 
-    def _limited(self, items: AsyncIterator[Item[Any]], limit: int) -> AsyncIterator[Item[Any]]:
-        return super()._limited(items, limit * self.samples)
-
     async def evaluate(self, item: Item[Question], ports: Ports) -> Outcome:
-        reply = await ports.complete(answer_request(self, self._system, item.data.prompt))
+        reply = await self._responses.reply(TO_BE_WRITTEN, item.data.prompt, ports)
         detail = {
             "prompt": item.data.prompt,
             "response": reply.answer,
@@ -102,8 +101,16 @@ class Generate(ChatBenchmark, kw_only=True, frozen=True):
         metrics = {"finished": finished.estimate()} if finished else {}
         return Scores(metrics=metrics, notes=notes, detail={"unscored": "left out"})
 
-    def _why_not_a_mean(self) -> str | None:
-        return "`generate` gives no scores"
+    def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
+        raise InputError("`generate` gives no scores")
+
+    @classmethod
+    def describe_result(cls, result: Result, data: Any) -> Description:
+        return describe_plainly(result, data, hidden=("columns",))
+
+    @cached_property
+    def _responses(self) -> Responses:
+        return Responses(model=self, system=self._system)
 
     @cached_property
     def _system(self) -> str | None:

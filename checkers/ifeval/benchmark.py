@@ -3,22 +3,21 @@
 import logging
 import pkgutil
 from collections import defaultdict
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import anyio.lowlevel
 from msgspec.structs import replace
 
-from checkers.ifeval import outcomes, prompts
+from checkers.ifeval import descriptions, outcomes, prompts
 from checkers.ifeval.config import read_options
 from checkers.ifeval.examples import DEFAULT_SET, PromptRow, default_file
-from checkers.ifeval.prompts import Task
+from checkers.ifeval.prompts import Instructed, Task
 from checkers.ifeval.registry import (
     InstructionRegistry,
+    checks_of,
     fingerprint,
     instruction_registry,
     ru_instruction_registry,
@@ -26,10 +25,11 @@ from checkers.ifeval.registry import (
 from checkers.ifeval.results import summarize, write_pass_at_k_files, write_plain_files
 from checkers.ifeval.tally import Credit, pass_at_k_credits
 from checkers.ifeval.verdicts import Verdict, grade_twice
-from engine.api import options
-from engine.api.benchmark import Benchmark, FinishedRun, Needs
+from checkers.responses.source import Responses
+from engine.api.benchmark import CommandLine, FinishedRun, Needs, Weighting
 from engine.api.chat_benchmark import ChatBenchmark
-from engine.api.models import Message, saved_reply
+from engine.api.descriptions import Description
+from engine.api.models import Message
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
 from engine.api.records import Item, Outcome, Result, Scores
@@ -39,7 +39,9 @@ from engine.files import check_writable
 
 log = logging.getLogger("engine")
 
-_ITEMS_PER_TURN = 32
+
+def _original_config(config: Path) -> dict[str, Any] | None:
+    return None if config.suffix.lower() == ".toml" else read_options(config)
 
 
 class IFEval(ChatBenchmark, kw_only=True, frozen=True):
@@ -73,26 +75,30 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
     language: Annotated[Literal["en", "ru"], Option("The language of the prompts.")] = "en"
     registry: Annotated[
         InstructionRegistry | str | None,
-        Option("Your own instructions or language, as MODULE:NAME.", "input", written=str | None),
+        Option(
+            "Your own instructions or language, as MODULE:NAME.",
+            "input",
+            written=str | None,
+            is_code=True,
+        ),
     ] = None
     samples: Annotated[Count, Option("Responses to generate for each prompt.", "operation")] = 1
     pass_k: Annotated[Count | None, Option("Add smoothed pass@N.", "operation")] = None
     pass_k_hard: Annotated[bool, Option("Add whether any sample passes.", "operation")] = False
     output_dir: Annotated[
-        Path | None, Option("For the original's files (default: the run's folder).", "operation")
+        Path | None,
+        Option(
+            "For the original's files (default: the run's folder).", "operation", has_effects=True
+        ),
     ] = None
     verbose: Annotated[bool, Option("Say why each instruction fails.", "operation")] = False
     legacy: Annotated[bool, Option("Ignored, as in the original.", "operation")] = False
 
-    _hidden_flags = ("legacy", "n_containers")
-
-    @classmethod
-    def _options_in(cls, config: Path) -> dict[str, Any] | None:
-        return None if config.suffix.lower() == ".toml" else read_options(config)
+    command_line = CommandLine(without=("n_containers",), read_config=_original_config)
 
     def needs(self) -> Needs:
         self._check_source()
-        self._reasoning_end  # noqa: B018 - refuses a blank one
+        self._responses  # noqa: B018 - refuses a blank `reasoning_end`
         if self.output_dir:
             check_writable(self.output_dir)
         if self.members:
@@ -101,39 +107,31 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
         return replace(super().needs(), compute=True)
 
     async def items(self, data: Data) -> AsyncIterator[Item[Task]]:
-        async with aclosing(self._items(data)) as items:
-            count = 0
-            async for item in items:
-                yield item
-                if (count := count + 1) % _ITEMS_PER_TURN == 0:  # one row can make hundreds
-                    await anyio.lowlevel.checkpoint()
+        # At a temperature of 0, every sample would be the same.
+        temperature = float(self.samples > 1) if self.members else None
+        async for prompt, responses in self._responses.of(self._prompts, data, self.dataset):
+            try:
+                checks_of(prompt.example, self._registry)
+            except InputError as error:
+                raise prompt.row.error(str(error)) from None
+            if (self.pass_k or 1) > len(responses) and responses[0].problem != "missing":
+                count = f"prompt {prompt.id} has {len(responses)} response(s)"
+                raise prompt.row.error(f"`pass_k` is {self.pass_k}, but {count}")
+            for attempt, response in enumerate(responses, 1):
+                yield prompt.item(
+                    Task.of(prompt.example, self._own_code, response, temperature), attempt
+                )
 
-    def _items(self, data: Data) -> AsyncGenerator[Item[Task], None]:
+    def _prompts(self, data: Data) -> AsyncIterator[Instructed]:
         if self.dataset is None:
-            rows = data._rows(DEFAULT_SET, PromptRow, **default_file(self.language))
-        else:
-            rows = data.rows(self.dataset, PromptRow)
-        checked = prompts.checked_prompts(rows, self._registry, self.limit)
-        if self.members:
-            return prompts.to_generate(checked, self.samples, self._own_code)
-        if self.responses is None:
-            return prompts.with_own_responses(checked, self._own_code)
-        join = prompts.Join(
-            responses=self.responses,
-            own_code=self._own_code,
-            pass_k=self.pass_k,
-            prefer_list=bool(self._pass_at_k),
-            is_whole=not self.limit,
-        )
-        return join.items(checked, data)
-
-    def _limited(self, items: AsyncIterator[Item[Task]], limit: int) -> AsyncIterator[Item[Task]]:
-        """The limit counts prompts, not samples, so `items` has applied it."""
-        return items
+            return prompts.read_prompts(
+                data.rows(DEFAULT_SET, PromptRow, **default_file(self.language))
+            )
+        return prompts.read_prompts(data.rows(self.dataset, PromptRow))
 
     async def evaluate(self, item: Item[Task], ports: Ports) -> Outcome:
         outcome = await self._check(item, ports)
-        if not options.inherited(self, Benchmark, "keep_inputs"):
+        if not self.keep_inputs:
             outcome.detail["prompt"] = ""
             if not self.members:
                 outcome.detail["response"] = None
@@ -143,11 +141,10 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
         task = item.data
         if task.missing:
             return outcomes.unanswered(task)
-        if task.temperature is None:
-            reply = saved_reply(task.response or "", task.example.prompt, self._reasoning_end)
-        else:
-            question = Message("user", task.example.prompt)
-            reply = await ports.complete(self.request([question], temperature=task.temperature))
+        question = [Message("user", task.example.prompt)]
+        reply = await self._responses.reply(
+            task.saved, question, ports, temperature=task.temperature
+        )
         texts = (reply.text, reply.answer)
         ours, theirs = await ports.compute(grade_twice, task.example, *texts, self._registry)
         if self.verbose:
@@ -158,8 +155,15 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
         pass_at_k = pass_at_k_credits(self.pass_k, hard=self.pass_k_hard or self.samples > 1)
         return summarize(results, pass_at_k, None if self.registry else self.language)
 
-    @staticmethod
-    def _subsets_of(result: Result) -> dict[str, float | None]:
+    def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
+        return Weighting(by_group=True)
+
+    @classmethod
+    def describe_result(cls, result: Result, data: Any) -> Description:
+        return descriptions.describe(result, data)
+
+    @classmethod
+    def subsets_of(cls, result: Result) -> Mapping[str, float | None]:
         """The share of its instructions that it followed, of each category and of each type."""
         names = prompts.instructions_in(result.group)
         followed: defaultdict[str, list[bool]] = defaultdict(list)
@@ -177,20 +181,30 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
         else:
             write_plain_files(run.results, folder)
 
-    def _reward_row(self, row: dict[str, Any]) -> dict[str, Any] | None:
+    def reward_row(self, row: dict[str, Any]) -> dict[str, Any] | None:
         if self.members or self.responses is not None:
             raise InputError(
                 "a reward scores the row's `response`: leave out `model` and `responses`"
             )
         return prompts.reward_row(row)
 
-    def _reward_of(self, result: Result) -> float | None:
+    def reward_of(self, result: Result) -> float | None:
         """The share of instructions followed strictly. It is 0 if the reasoning never ended."""
         followed = result.detail.get("strict")
         if not followed or result.status not in ("scored", "truncated"):
             return None
         share: float = sum(followed) / len(followed)
         return share
+
+    @cached_property
+    def _responses(self) -> Responses:
+        return Responses(
+            model=self if self.members else None,
+            samples=self.samples,
+            saved=self.responses,
+            prefer_list=bool(self._pass_at_k),
+            end=self.reasoning_marker,
+        )
 
     @property
     def _pass_at_k(self) -> dict[str, Credit]:

@@ -4,7 +4,6 @@ from functools import cache
 from typing import Any
 
 import langdetect_rs
-from langdetect_rs._seed import seed_state
 
 DETECTABLE = frozenset(
     """af ar bg bn ca cs cy da de el en es et fa fi fr gu he hi hr hu id it ja kn ko lt lv mk ml mr
@@ -13,16 +12,20 @@ DETECTABLE = frozenset(
 
 
 @cache
-def _detector() -> tuple[Any, Any]:
-    # The library's `detect` takes its seed from whoever set it last, and its `Detector` reads each
-    # text twice. So this calls what is beneath both, in a release that is pinned.
+def _factory() -> Any:
+    """One of our own, as the library's `detect` takes its seed from whoever set it last."""
     factory = langdetect_rs.DetectorFactory()
     factory.load_profile(langdetect_rs.PROFILES_DIRECTORY)
-    return factory._core, seed_state(0)
+    factory.set_seed(0)
+    return factory
 
 
 def detect(text: str) -> str | None:
     """The language's code, or `None` for a text with nothing to go by, such as only digits."""
-    profiles, seed = _detector()
-    code: str | None = profiles.detect(text, seed)
+    detector = _factory().create()
+    detector.append(text)
+    try:
+        code: str = detector.detect()
+    except langdetect_rs.LangDetectException:
+        return None
     return code

@@ -7,7 +7,7 @@ from typing import Any
 
 from checkers.ifeval.examples import DEFAULT_SET, InputExample, PromptRow, as_example, default_file
 from checkers.ifeval.reports import json_line
-from checkers.judging.responses import COLUMNS, response_in
+from checkers.responses.layouts import COLUMNS, saved_in
 from engine.datasets.rows import Row, read_rows
 from engine.errors import InputError
 
@@ -65,6 +65,10 @@ def _by_prompt(
     path: File, *, prefer_list: bool
 ) -> Iterator[tuple[str, list[str | None], Row[Any]]]:
     for row in read_rows(path, dict[str, Any], columns=COLUMNS):
-        if not (response := response_in(row, prefer_list=prefer_list)).prompt:
+        if not (saved := saved_in(row, prefer_list=prefer_list)).prompt:
             raise row.error("missing the field `prompt`")
-        yield response.prompt[-1].content, response.texts, row
+        yield (
+            saved.prompt[-1].content,
+            [r.text for r in saved.responses if r.problem != "failed"],
+            row,
+        )

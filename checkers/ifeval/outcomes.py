@@ -28,7 +28,6 @@ def answered(task: Task, reply: Completion, ours: Verdict, theirs: Verdict | Non
             reply.text,
             ours,
             reference=theirs and {"strict": theirs.strict, "loose": theirs.loose},
-            reworded=task.reworded,
             odd_keywords=odd_keywords(task.example.kwargs),
             cut_off=cut_off,
             had_reasoning=answer != reply.text,

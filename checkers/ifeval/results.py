@@ -20,7 +20,6 @@ from engine.storage.log import replace_file, replace_json
 _CYRILLIC = re.compile("[А-я]")
 _NAMED_IN_A_NOTE = 10
 _REMARKS = {
-    "reworded": "response(s) were joined by key to a prompt that is worded differently",
     "odd_keywords": (
         "response(s) were checked for a keyword with a stray space or unusual characters, which "
         "can change the verdict; see `odd_keywords` in results.jsonl"

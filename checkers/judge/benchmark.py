@@ -1,22 +1,22 @@
 """The `judge` benchmark."""
 
 import logging
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from typing import Annotated, Any
 
 from msgspec.structs import replace
 
-from checkers.judge import checklist, labels, scores
+from checkers.judge import checklist, descriptions, labels, scores
 from checkers.judge.cases import Case, CaseReader, Sources
 from checkers.judge.responses import RespondingPanel
 from checkers.judge.rubric import Rubric
-from checkers.judging.answering import first_rows
 from checkers.judging.panel import ask_until_settled, why_undecided
 from checkers.judging.verdicts import Scale
-from engine.api import options
-from engine.api.benchmark import FinishedRun, Needs
+from checkers.responses.source import Responses
+from engine.api.benchmark import FinishedRun, Needs, Weighting
+from engine.api.descriptions import Description
 from engine.api.models import Message
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
@@ -84,23 +84,21 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
     ] = None
     split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
 
-    _later_options = ("checklist", "credit", "labels", "draw")
-
     def needs(self) -> Needs:
-        if not (self.template or self._checklist):
+        if not (self.template or self.checklist):
             raise InputError("`template` is required")
         if self.dataset is None:
             raise InputError("`dataset` is required: the rows to judge")
-        kinds = (self.choices, self.scale, self.schema, self._checklist)
+        kinds = (self.choices, self.scale, self.schema, self.checklist)
         if sum(given is not None for given in kinds) != 1:
             raise InputError(
                 "give exactly one of `choices`, `scale` and `schema`, or a `checklist`"
             )
-        if self._checklist and any(map(self._own, ("label", "labels", "draw", "credit"))):
+        if self.checklist and any((self.label, self.labels, self.draw, self.credit)):
             raise InputError("`label`, `labels`, `draw` and `credit` do not apply to a `checklist`")
-        if isinstance(self._rubric.kind, Scale) and self._is_lazy:
+        if isinstance(self._rubric.kind, Scale) and self.lazy_votes:
             raise InputError("`lazy_votes` does not apply to ratings: each one moves the mean")
-        if self._checklist:
+        if self.checklist:
             self._rubric.require_shown("criterion")
         if self._sources.adds_responses:
             self._rubric.require_shown("response")
@@ -110,82 +108,72 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
         return {**super().identity(), "prompt": self._rubric.digest()}
 
     def items(self, data: Data) -> AsyncIterator[Item[Case]]:
-        return CaseReader(self._sources, self._rubric, self._find_answer, data).items()
+        return CaseReader(self._sources, self._rubric, self._responses, data).items()
 
     async def evaluate(self, item: Item[Case], ports: Ports) -> Outcome:
-        if (prompt := item.data.prompt) is None:
-            return await self._grade(
-                item.data, item.data.questions(self._rubric, item.origin), ports
-            )
-        reply = await self._answer(prompt, ports)
-        answer = {"prompt": prompt, "response": reply.answer, "finish": reply.finish}
+        case, rubric = item.data, self._rubric
+        if (response := case.response(rubric)) is None:
+            return await self._grade(case, case.questions(rubric, item.origin), ports)
+        reply = await self._responses.reply(response, case.asked, ports)
+        about: dict[str, Any] = {} if reply.finish == "stop" else {"finish": reply.finish}
+        if case.prompt:
+            about = {"prompt": case.prompt, "response": reply.answer, "finish": reply.finish}
         if reply.finish == "length" and not reply.answer.strip():
-            return Outcome(status="truncated", detail=answer)
+            return Outcome(status="truncated", detail=about)
         try:
-            questions = item.data.questions(self._rubric, item.origin, reply.answer)
+            questions = case.questions(rubric, item.origin, reply.answer)
         except InputError as error:  # it rendered before, so this answer alone is the cause
             raise ItemError(str(error)) from None
-        outcome = await self._grade(item.data, questions, ports)
-        return replace(outcome, detail=outcome.detail | answer)
+        outcome = await self._grade(case, questions, ports)
+        return replace(outcome, detail=outcome.detail | about) if about else outcome
 
     def summarize(self, results: Iterable[Result]) -> Scores:
-        if self._checklist:
+        if self.checklist:
             found = checklist.summarize(results)
         else:
             found = scores.summarize(results, self._rubric, has_labels=self.label is not None)
         if self._answerer:
             found = replace(found, notes=[*found.notes, *scores.notes_on_answers(results)])
-        return self._without_biased_figures(found, results)
+        return self._without_biased_figures(found)
 
     def write_files(self, run: FinishedRun) -> None:
-        if not (run.folder and (size := self._own("draw"))):
+        if not (run.folder and (size := self.draw)):
             return
         path, column = run.folder / f"to_label_{size}.csv", self._sources.label_column
         if not run.summary.complete:
             log.warning("The rows to label will be drawn once the run is complete.")
             return
         if not path.exists():  # it may hold someone's labels by now
-            labels.write_sample(path, _judged_rows(run), size, self.seed, column)
+            labels.write_sample(path, _judged_rows(run, self._responses), size, self.seed, column)
         log.info("Fill in `%s` in %s, and add --labels %s.", column, path, path)
 
-    def _limited(self, items: AsyncIterator[Item[Any]], limit: int) -> AsyncIterator[Item[Any]]:
-        if self._sources.has_samples:
-            return first_rows(items, limit)
-        return super()._limited(items, limit)
+    def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
+        if self.checklist:
+            raise InputError("a checklist's items can score below 0")
+        return Weighting()
 
-    def _why_not_a_mean(self) -> str | None:
-        return "a checklist's items can score below 0" if self._checklist else None
-
-    @staticmethod
-    def _subsets_of(result: Result) -> dict[str, float | None]:
-        if "tags" in result.metadata:
-            return checklist.scores_by_tag(result)
-        return {result.subset: result.score} if result.subset else {}
-
-    @staticmethod
-    def _unclipped_score(result: Result) -> float | None:
+    @classmethod
+    def score_of(cls, result: Result) -> float | None:
+        """A checklist's score is not clipped, so that a worse answer always earns less."""
         score: float | None = result.detail.get("raw_score", result.score)
         return score
 
-    def _reward_row(self, row: dict[str, Any]) -> dict[str, Any]:
-        if self._answerer or self._saved is not None:
+    @classmethod
+    def subsets_of(cls, result: Result) -> Mapping[str, float | None]:
+        if "tags" in result.metadata:
+            return checklist.scores_by_tag(result)
+        return super().subsets_of(result)
+
+    @classmethod
+    def describe_result(cls, result: Result, data: Any) -> Description:
+        return descriptions.describe(result, data)
+
+    def reward_row(self, row: dict[str, Any]) -> dict[str, Any]:
+        if self._sources.adds_responses:
             raise InputError(
                 "a reward scores the row's `response`: leave out `generate` and `responses`"
             )
-        return self._rubric.with_transcripts(row)
-
-    def _reward_of(self, result: Result) -> float | None:
-        """A checklist's score is not clipped, so that a worse answer always earns less."""
-        return self._unclipped_score(result) if result.status == "scored" else None
-
-    def _own(self, name: str) -> Any:
-        """An option that is newer than some subclasses, which may have taken its name."""
-        return options.inherited(self, Judge, name)
-
-    @cached_property
-    def _checklist(self) -> str | None:
-        column: str | None = self._own("checklist")
-        return column
+        return row
 
     @cached_property
     def _rubric(self) -> Rubric:
@@ -197,21 +185,20 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
             scale=self.scale,
             schema=self.schema,
             field=self.field,
-            checklist_column=self._checklist,
-            credit=self._own("credit"),
-            awaits_responses=bool(self._sources.samples),
+            checklist_column=self.checklist,
+            credit=self.credit,
+            awaits_responses=self.generate is not None,
         )
 
-    @property
+    @cached_property
     def _sources(self) -> Sources:
         return Sources(
             dataset=self.dataset,
             split=self.split,
             limit=self.limit,
             label=self.label,
-            labels=self._own("labels"),
-            responses=self._saved,
-            samples=self._answerer_options.get("samples", 1) if self._answerer else 0,
+            labels=self.labels,
+            adds_responses=self.generate is not None or self.responses is not None,
         )
 
     async def _grade(self, case: Case, questions: list[list[Message]], ports: Ports) -> Outcome:
@@ -238,8 +225,13 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
         )
 
 
-def _judged_rows(run: FinishedRun) -> Iterator[tuple[str, Mapping[str, Any]]]:
+def _judged_rows(run: FinishedRun, responses: Responses) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """Each row as the judge saw it, but without its verdict, which would sway a labeller."""
     for item, result in zip(run.items(), run.results, strict=False):
-        (fields,) = item.data.views(result.detail.get("response"))
+        saved = item.data.saved
+        (fields,) = item.data.views(
+            responses.read(saved, item.data.asked).answer
+            if saved
+            else result.detail.get("response")
+        )
         yield labels.name_for_labels(item.id, item.attempt), fields

@@ -1,25 +1,22 @@
 """Turns a judge's rows into items: with their responses, criteria and labels."""
 
-from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack, closing
-from copy import copy
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 from msgspec.structs import replace
 
+from checkers.conversations.columns import column_of
+from checkers.conversations.messages import as_json, as_text
 from checkers.judge import checklist, labels
 from checkers.judge.checklist import Criterion
-from checkers.judge.responses import SavedResponses
 from checkers.judge.rubric import Rubric
-from checkers.judging.answering import name_of, question_of, text_in
-from checkers.judging.conversations import column_of
-from checkers.judging.messages import as_text
-from checkers.judging.responses import AnswerFinder
+from checkers.responses.layouts import Response, response_in
+from checkers.responses.prompts import Prompt, name_in, question_of, text_in
+from checkers.responses.source import TO_BE_WRITTEN, Responses
 from engine.api.models import Message
 from engine.api.records import Item
 from engine.datasets.rows import Data, Dataset, Row, as_json_values, fields_present, is_null
@@ -29,17 +26,33 @@ from engine.errors import InputError
 Fields = Mapping[str, Any]
 
 _PLACEHOLDER = "An answer."
-_OF_THE_ANSWER = ("response", "model")
+_OF_THE_ANSWER = ("response", "model", "finish")
 
 
 class Case(Struct, frozen=True, omit_defaults=True):
     fields: Fields
     label: str | None
     prompt: Sequence[Message] | None = None
-    """What the answering model is asked, if there is one."""
+    """What the response answers, if it is still to be written."""
     criteria: Sequence[Criterion] | None = None
     credit: Mapping[str, float] | None = None
     """It is here so that other credits score the saved replies again."""
+    saved: Response | None = None
+    """A response that comes from a file of its own, or from a run's folder."""
+
+    @property
+    def asked(self) -> Sequence[Message]:
+        """The prompt, in which a mention of a marker means that the marker was asked for."""
+        shown = self.fields.get("prompt", "")
+        return self.prompt or [Message("user", shown if isinstance(shown, str) else as_json(shown))]
+
+    def response(self, rubric: Rubric) -> Response | None:
+        """What to grade. There is none if the rubric is about other columns, or indexes it."""
+        if self.saved or self.prompt:
+            return self.saved or TO_BE_WRITTEN
+        own = self.fields.get("response")
+        is_turns = isinstance(own, list | dict) and not rubric.reads_response_as_list
+        return response_in(own) if isinstance(own, str) or is_turns else None
 
     def views(self, response: str | None = None) -> list[Fields]:
         """What the template sees, for each question that is put to the judges."""
@@ -62,17 +75,12 @@ class Sources(Struct, frozen=True, kw_only=True, dict=True):
     limit: int | None
     label: str | None
     labels: Dataset | None
-    responses: Dataset | None
-    samples: int
-    """How many responses a model writes for each row, or 0 if there is no such model."""
+    adds_responses: bool
+    """Responses come from a model or from a file of their own."""
 
     @property
     def label_column(self) -> str:
         return self.label or "label"
-
-    @property
-    def adds_responses(self) -> bool:
-        return bool(self.samples) or self.responses is not None
 
     @cached_property
     def is_run(self) -> bool:
@@ -85,37 +93,77 @@ class Sources(Struct, frozen=True, kw_only=True, dict=True):
         return self.adds_responses or self.is_run
 
 
+class _Asked(Prompt):
+    fields: Fields
+    known: Fields
+    """The fields, and in a table also those of its header in lower case."""
+    shown: Fields
+    """What the template sees, apart from a response that is added."""
+    own: Response | None
+
+    def own_responses(self) -> Sequence[Any]:
+        return [self.own]
+
+
 class CaseReader:
     """One pass over a judge's rows."""
 
-    def __init__(
-        self, sources: Sources, rubric: Rubric, find_answer: AnswerFinder, data: Data
-    ) -> None:
-        self._sources, self._rubric, self._data = sources, rubric, data
-        self._find_answer = find_answer
-        self._saved: SavedResponses | None = None
+    def __init__(self, sources: Sources, rubric: Rubric, responses: Responses, data: Data) -> None:
+        self._sources, self._rubric, self._responses, self._data = sources, rubric, responses, data
         self._label_file: labels.LabelFile | None = None
         self._has_few_labels = False
         self._needs_prompt = sources.adds_responses or rubric.is_built_in
 
     async def items(self) -> AsyncIterator[Item[Case]]:
-        sources = self._sources
         await self._find_labels()
-        with ExitStack() as stack:
-            if sources.responses is not None:
-                self._saved = stack.enter_context(closing(SavedResponses(self._find_answer)))
-                await self._saved.read(self._data, sources.responses)
-            async for row in self._rows(self._data):
-                for item in self._items(row):
-                    # Rendered now, so that a bad row is found before anything is spent.
-                    response = _PLACEHOLDER if sources.samples else None
-                    item.data.questions(self._rubric, item.origin, response)
-                    yield item
+        dataset = self._sources.dataset
+        async for asked, responses in self._responses.of(self._prompts, self._data, dataset):
+            for item in self._items(asked, responses):
+                self._try(item)
+                yield item
         if self._label_file:
             self._label_file.refuse_unused()
 
+    def _try(self, item: Item[Case]) -> None:
+        """Render its questions now, so that a bad row is found before anything is spent."""
+        try:
+            response = item.data.response(self._rubric)
+        except InputError as error:
+            raise InputError(f"{item.origin}: {error}") from None
+        if not (response and response.problem):
+            text = (
+                _PLACEHOLDER if response is TO_BE_WRITTEN else response.text if response else None
+            )
+            item.data.questions(self._rubric, item.origin, text)
+
     def _rows(self, data: Data) -> labels.Rows:
         return data.rows(self._sources.dataset, dict[str, Any], split=self._sources.split)
+
+    async def _prompts(self, data: Data) -> AsyncIterator[_Asked]:
+        sources = self._sources
+        async for row in self._rows(data):
+            # A run's folder repeats a prompt for each of its own samples.
+            if not (sources.is_run and sources.adds_responses and row.value["attempt"] > 1):
+                yield self._asked(row)
+
+    def _asked(self, row: Row[dict[str, Any]]) -> _Asked:
+        sources, rubric = self._sources, self._rubric
+        shown = fields = as_json_values(row.value)
+        # A table's header may be in any case, and the template sees it as it is written.
+        known = {name.lower(): fields[name] for name in fields} | fields if row.all_text else fields
+        is_about_answers = self._needs_prompt or rubric.checklist_column
+        name = name_in(row, known) if is_about_answers else row.written(known.get("id"))
+        finish = fields["finish"] if sources.is_run else None
+        turns: list[Message] = []
+        if self._needs_prompt and (finish != "failed" or sources.adds_responses):
+            turns, last_turn = question_of(row, known)
+            shown = {"prompt": as_text(turns)}
+            if not rubric.is_built_in:
+                shown |= ({} if last_turn is None else {"reference": last_turn}) | fields
+            elif not sources.adds_responses:
+                shown["response"] = _own_response(row, known, last_turn)
+        own = response_in(fields["response"], finish) if finish not in (None, "stop") else None
+        return _Asked(row, turns, name, fields, known, shown, own)
 
     async def _find_labels(self) -> None:
         """Read any file of labels, or else find out whether only some rows have a label.
@@ -125,27 +173,31 @@ class CaseReader:
         sources, kind = self._sources, self._rubric.kind
         if (file := sources.labels) is not None:
             self._has_few_labels, self._label_file = True, labels.LabelFile()
-            rows = Data()._rows(file, dict[str, Any], columns=("id", sources.label_column))
+            rows = Data().rows(file, dict[str, Any], columns=("id", sources.label_column))
             await self._label_file.read(rows, sources.label_column, kind)
         elif sources.label and isinstance(sources.dataset, PathLike | Sized):
-            ahead = copy(self._data)
-            ahead.skipped = Counter()
-            rows = self._rows(ahead)
+            rows = self._rows(self._data.aside())
             self._has_few_labels = await labels.are_some_missing(rows, sources.label, sources.limit)
 
-    def _items(self, row: Row[dict[str, Any]]) -> Iterator[Item[Case]]:
-        fields = as_json_values(row.value)
-        # A table's header may be in any case, and the template sees it as it is written.
-        known = {name.lower(): fields[name] for name in fields} | fields if row.all_text else fields
-        is_about_answers = self._needs_prompt or self._rubric.checklist_column
-        name = name_of(row, known) if is_about_answers else row.name(known.get("id"))
-        subset, group = text_in(known, "subset"), text_in(known, "group")
-        if self._sources.has_samples:
+    def _items(self, asked: _Asked, responses: Sequence[Response | None]) -> Iterator[Item[Case]]:
+        sources, row, name = self._sources, asked.row, asked.id
+        subset, group = text_in(asked.known, "subset"), text_in(asked.known, "group")
+        if sources.has_samples:
             group = group or name
-        criteria, metadata = self._checklist(row, known)
-        for attempt, case in self._cases(row, name, fields, known):
-            label, of_label = self._label(row, labels.name_for_labels(name, attempt))
-            case = replace(case, label=label, criteria=criteria, credit=self._rubric.credits)
+        has_failed = asked.own is not None and asked.own.problem == "failed"
+        criteria, metadata = (None, {}) if has_failed else self._checklist(row, asked.known)
+        first = asked.fields["attempt"] if sources.is_run else 1
+        for attempt, response in enumerate(responses, first):
+            if response and response.problem in ("missing", "null"):
+                self._data.skip("no saved response")
+                continue
+            label_name = labels.name_for_labels(name, attempt)
+            label, of_label = (None, {}) if has_failed else self._label(row, label_name)
+            prompt, saved = (asked.turns, None) if response is TO_BE_WRITTEN else (None, response)
+            shown = asked.shown
+            if sources.adds_responses and "response" in shown:
+                shown = {name: value for name, value in shown.items() if name != "response"}
+            case = Case(shown, label, prompt, criteria, self._rubric.credits, saved)
             yield Item(
                 name,
                 case,
@@ -157,35 +209,12 @@ class CaseReader:
                 metadata=metadata | of_label,
             )
 
-    def _cases(
-        self, row: Row[dict[str, Any]], name: str, fields: Fields, known: Fields
-    ) -> Iterator[tuple[int, Case]]:
-        """A case for each of the row's responses, with the sample's number."""
-        attempt = fields["attempt"] if self._sources.is_run else 1
-        if not self._needs_prompt:
-            yield attempt, Case(fields, None)
-            return
-        prompt, last_turn = question_of(row, known)
-        shown: Fields = {"prompt": as_text(prompt)}
-        if not self._rubric.is_built_in:
-            shown = {**shown, **({} if last_turn is None else {"reference": last_turn}), **fields}
-        if samples := self._sources.samples:
-            if attempt == 1:  # a run's folder repeats a prompt for each of its own samples
-                yield from enumerate([Case(shown, None, prompt)] * samples, 1)
-        elif self._saved:
-            if not (found := self._saved.find(name, prompt, row.origin)):
-                self._data.skip("no saved response")
-            for sample, text in found.items() if attempt == 1 else ():
-                yield sample, Case({**shown, "response": text}, None)
-        else:
-            yield attempt, Case({**shown, "response": _response(row, known, last_turn)}, None)
-
     def _task(self, case: Case) -> Case | None:
         """The case without its response or credits, by which runs are compared item by item."""
         if self._sources.has_samples or self._rubric.is_built_in:
             fields = {k: v for k, v in case.fields.items() if k not in _OF_THE_ANSWER}
             return Case(fields, case.label, criteria=case.criteria)
-        return replace(case, credit=None) if case.credit else None
+        return replace(case, credit=None, saved=None) if case.credit or case.saved else None
 
     def _checklist(
         self, row: Row[dict[str, Any]], known: Fields
@@ -215,12 +244,16 @@ class CaseReader:
         return None, {"label": kind.category(verdict), "credit": self._rubric.credit_of(verdict)}
 
 
-def _response(row: Row[Any], fields: Fields, last_turn: str | None) -> str:
+def _own_response(row: Row[Any], fields: Fields, last_turn: str | None) -> object:
     if not is_null(fields.get("response")):
-        try:
-            return as_text(column_of(fields, "response", "assistant"))
-        except InputError as error:
-            raise row.error(str(error)) from None
+        return fields["response"] if isinstance(fields["response"], str) else [*_turns(row, fields)]
     if last_turn is None:
         raise row.error(f"has no `response`{fields_present(fields)}; add --generate or --responses")
     return last_turn
+
+
+def _turns(row: Row[Any], fields: Fields) -> Any:
+    try:
+        return to_builtins(column_of(fields, "response", "assistant"))
+    except InputError as error:
+        raise row.error(str(error)) from None

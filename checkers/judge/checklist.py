@@ -9,8 +9,8 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from checkers.conversations.messages import is_given
 from checkers.judging.audit import Audit
-from checkers.judging.messages import is_given
 from checkers.judging.panel import UNASKED
 from engine.api.records import Outcome, Result, Scores
 from engine.api.stats import Sample, clipped

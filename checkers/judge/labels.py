@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from checkers.judging.messages import is_given
+from checkers.conversations.messages import is_given
 from checkers.judging.verdicts import Kind
 from engine.datasets.rows import Row, fields_present
 from engine.digests import digest

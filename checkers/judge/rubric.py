@@ -6,9 +6,9 @@ from functools import cache
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
+from checkers.conversations.columns import column_of
+from checkers.conversations.messages import as_text
 from checkers.judge import checklist
-from checkers.judging.conversations import column_of
-from checkers.judging.messages import as_text
 from checkers.judging.template import Template, system_message
 from checkers.judging.verdicts import Choices, Kind, Scale
 from engine.api.models import Completion, Message
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 File = str | PathLike[str]
 
-_MAX_TOKENS = 2048
 _RANGE = re.compile(r"(-?\d+(?:\.\d+)?) *(?:,|-|\.\.|:| ) *(-?\d+(?:\.\d+)?)")
 _ROLES = {"prompt": "user", "response": "assistant"}
 _JINJA_CODE = re.compile(r"\{[{%].*?[%}]\}", re.DOTALL)
@@ -62,7 +61,7 @@ class Rubric:
         self.credits = _credits(credit, self.kind) if credit else None
         self._instruction = (self._structured or self.kind).instruction
         self._ending = "" if verbatim else f"\n\n{self._instruction}"
-        self.request_defaults: dict[str, Any] = {"temperature": 0.0, "max_tokens": _MAX_TOKENS}
+        self.request_defaults: dict[str, Any] = {"temperature": 0.0}
         if self._structured:
             self.request_defaults["json_schema"] = self._structured.schema
 
@@ -76,7 +75,7 @@ class Rubric:
 
     def question(self, fields: Mapping[str, Any], origin: str) -> list[Message]:
         """Raises `InputError`, with `origin`, if the template cannot render these fields."""
-        text = self._template.render(fields, origin)
+        text = self._template.render(self._with_transcripts(fields, origin), origin)
         return [*self._opening, Message("user", text + self._ending)]
 
     def read(self, reply: Completion) -> dict[str, Any]:
@@ -94,16 +93,20 @@ class Rubric:
             return self.credits[verdict]
         return self.kind.score(verdict)
 
-    def with_transcripts(self, row: dict[str, Any]) -> dict[str, Any]:
-        """A trainer's row with its messages as text, unless the template reads them as a list."""
-        if self.is_built_in:
-            return row
-        return row | {
-            name: as_text(column_of(row, name, role))
-            for name, role in _ROLES.items()
-            if isinstance(row.get(name), list | tuple | dict)
-            and not _is_used_as_a_list(name, self._template.source)
-        }
+    @property
+    def reads_response_as_list(self) -> bool:
+        return _is_used_as_a_list("response", self._template.source)
+
+    def _with_transcripts(self, fields: Mapping[str, Any], origin: str) -> Mapping[str, Any]:
+        """The row with its messages as text, unless the template reads them as a list."""
+        for name, role in _ROLES.items():
+            is_listed = isinstance(fields.get(name), list | tuple | dict)
+            if is_listed and not _is_used_as_a_list(name, self._template.source):
+                try:
+                    fields = {**fields, name: as_text(column_of(fields, name, role))}
+                except InputError as error:
+                    raise InputError(f"{origin}: {error}") from None
+        return fields
 
 
 def _structured(schema: File | Mapping[str, Any], field: str | None) -> "Structured":

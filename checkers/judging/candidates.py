@@ -35,7 +35,7 @@ class Candidates(_OwnTurns, frozen=True):
 def placements(seed: int, item: Item[Candidates], *, every: bool) -> list[Order]:
     """The orders to show: the correct answer in one seeded slot or, with `every`, in each."""
     size = min(len(item.data.answers), MOST_SHOWN)
-    drawn = int(digest((seed, item.id)), 16) % size
+    drawn = int(digest((seed, item.known_as)), 16) % size
     orders = []
     for step in range(size if every else 1):
         order, slot = list(range(size)), (drawn + step) % size

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from os import PathLike, fspath
 
+from checkers.conversations.messages import as_text
 from checkers.judging.candidates import Candidates, Order
-from checkers.judging.messages import as_text
 from checkers.judging.prompts import GENERAL, Modifier, Prompts
 from checkers.judging.template import Template
 from engine.api.models import Message

@@ -2,18 +2,16 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
-from functools import cached_property
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from engine.api import options
-from engine.api.benchmark import Needs
+from engine.api.benchmark import CommandLine, Needs
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.models import ChatRequest, Completion
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
-from engine.api.records import Result, Scores, Status
+from engine.api.records import Scores, Status
 from engine.errors import InputError
 from engine.tasks import gather
 
@@ -43,30 +41,24 @@ class Panel(ChatBenchmark, kw_only=True, frozen=True):
 
     votes: Annotated[Count, Option("How many times each model is asked.")] = 1
     lazy_votes: Annotated[
-        bool, Option("Ask only votes that can change the verdict, cheapest first.", "operation")
+        bool, Option("Ask only votes that can change the verdict, cheapest first.", "scoring")
     ] = False
 
-    @cached_property
-    def _is_lazy(self) -> bool:
-        return bool(options.inherited(self, Panel, "lazy_votes"))
+    command_line = CommandLine(without=("n_containers",))
 
-    _has_outdated_caps = True
-    _hidden_flags = ("n_containers",)
-    _later_options: ClassVar[Iterable[str]] = ("lazy_votes",)
+    @property
+    def panel_size(self) -> int:
+        return len(self.members) * self.votes
 
-    @cached_property
-    def voters(self) -> tuple[int, ...]:
+    def voters(self, ports: Ports) -> list[int]:
         """The member who casts each vote. Lazy votes go from the cheapest member up."""
-        # The engine knows the prices, and leaves their order here before it evaluates an item.
-        by_price = vars(self).get("_cheapest_first") if self._is_lazy else None
-        in_panel = range(len(self.members))  # a model that only answers has a later number
-        members = [member for member in by_price or in_panel if member in in_panel]
-        return tuple(member for member in members for _ in range(self.votes))
+        members = ports.cheapest_first if self.lazy_votes else range(len(self.members))
+        return [member for member in members for _ in range(self.votes)]
 
     def needs(self) -> Needs:
         if not self.members:
             raise InputError("`model` is required, such as --model openai/gpt-6-sol")
-        if (count := len(self.members) * self.votes) % 2 == 0:
+        if (count := self.panel_size) % 2 == 0:
             raise InputError(
                 f"an ensemble needs an odd number of votes, and {len(self.members)} model(s) "
                 f"with {self.votes} each make {count}"
@@ -90,27 +82,18 @@ class Panel(ChatBenchmark, kw_only=True, frozen=True):
             model = self.member_names[member]
             return Ballot(reply, {"model": model, "reply": reply.text, **read(reply)})
 
-        if self._is_lazy:
-            return await ask_lazily(self.voters, ask, lambda ballot: ballot.verdict)
-        return await gather(map(ask, self.voters))
+        if self.lazy_votes:
+            return await ask_lazily(self.voters(ports), ask, lambda ballot: ballot.verdict)
+        return await gather(map(ask, self.voters(ports)))
 
     def _recorded_votes(self, ballots: Sequence[Ballot], questions: int = 1) -> dict[str, Any]:
         """The part of a result's `detail` that lists the votes, and counts those not asked."""
-        unasked = questions * len(self.voters) - len(ballots)
+        unasked = questions * self.panel_size - len(ballots)
         return {"votes": [each.vote for each in ballots], **({UNASKED: unasked} if unasked else {})}
 
-    def _is_reusable(self, result: Result) -> bool:
-        """Without `lazy_votes`, a resumed run asks the votes that were left out before."""
-        return self._is_lazy or UNASKED not in result.detail
-
-    def _without_biased_figures(self, scores: Scores, results: Iterable[Result]) -> Scores:
-        """The scores without the audit's figures about single votes, if any votes were lazy.
-
-        A run that resumes without them still has such results, if it is stopped before its end.
-        """
-        if len(self.voters) == 1:
-            return scores
-        if not (self._is_lazy or any(UNASKED in result.detail for result in results)):
+    def _without_biased_figures(self, scores: Scores) -> Scores:
+        """The scores without the audit's figures about single votes, if the votes were lazy."""
+        if self.panel_size == 1 or not self.lazy_votes:
             return scores
         audit = {name: scores.audit[name] for name in scores.audit.keys() & _OF_THE_PANELS_VERDICTS}
         note = (

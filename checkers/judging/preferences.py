@@ -6,8 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from checkers.judging.candidates import Candidates
-from checkers.judging.conversations import (
+from checkers.conversations.columns import (
     PROMPT_COLUMNS,
     column_of,
     earlier_turns,
@@ -17,7 +16,8 @@ from checkers.judging.conversations import (
     unread_columns,
     with_instructions,
 )
-from checkers.judging.messages import as_text, is_given, is_said, transcript_turns
+from checkers.conversations.messages import as_text, is_given, is_said, transcript_turns
+from checkers.judging.candidates import Candidates
 from engine.api.models import Message
 from engine.datasets.rows import as_whole, fields_present, is_null
 from engine.errors import InputError

@@ -7,8 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from checkers.conversations.messages import as_text
 from checkers.judging.candidates import Candidates, Order
-from checkers.judging.messages import as_text
 from engine.api.models import Message
 from engine.digests import digest
 from engine.errors import InputError

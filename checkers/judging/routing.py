@@ -1,7 +1,5 @@
 """Decides from a judge's name how it is asked and how its replies are read."""
 
-from typing import Any
-
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -21,9 +19,6 @@ _MODIFIERS: dict[str, Modifier] = {
     "gemini": "gemini",
     "RISE-Judge": "RISE-Judge",
 }
-# Calls are named by these caps. Only folders of release 0.1 are sent them: see `Caps`.
-_RANKING_CAPS = {"anthropic": 1024, "gemini": 4096}
-_RANKING_CAP, _RATING_CAP = 2048, 1024
 _LOCAL = ("vllm", "hf")
 
 
@@ -35,8 +30,7 @@ class PanelMember(Struct, frozen=True, kw_only=True):
     modifier: Modifier
     reader: Reader
     joins_system: bool
-    for_ranking: ChatRequest
-    for_rating: ChatRequest
+    request: ChatRequest
 
     def ranking_request(self, messages: list[Message]) -> ChatRequest:
         first = messages[0]
@@ -44,10 +38,10 @@ class PanelMember(Struct, frozen=True, kw_only=True):
             messages = messages[1:]
         elif self.joins_system and first.role == "system":
             messages = [Message("user", f"{first.content}\n\n{messages[1].content}")]
-        return replace(self.for_ranking, messages=messages)
+        return replace(self.request, messages=messages)
 
     def rating_request(self, messages: list[Message]) -> ChatRequest:
-        return replace(self.for_rating, messages=messages)
+        return replace(self.request, messages=messages)
 
 
 def modifier_of(name: str) -> Modifier:
@@ -58,20 +52,14 @@ def judge_for(
     panel: Panel, member: int, modifier: Modifier, *, no_system_prompt: bool
 ) -> PanelMember:
     route = _route(panel, member)
-    is_o1 = route.name.startswith("o1-")  # takes no system message, and reasons past any cap
-
-    def request(cap: int) -> ChatRequest:
-        preferred: dict[str, Any] = {} if is_o1 else {"temperature": 0.0, "max_tokens": cap}
-        return panel.request((), **preferred)
-
+    is_o1 = route.name.startswith("o1-")  # takes no system message or temperature
     return PanelMember(
         name=panel.member_names[member],
         route=route,
         modifier=modifier,
         reader=READERS.get(modifier, BRACKETS),
         joins_system=no_system_prompt or is_o1,
-        for_ranking=request(_RANKING_CAPS.get(route.provider, _RANKING_CAP)),
-        for_rating=request(_RATING_CAP),
+        request=panel.request(()) if is_o1 else panel.request((), temperature=0.0),
     )
 
 

@@ -1,12 +1,10 @@
 """The figures of a judge's audit in plain words, each beside what a fair judge would get."""
 
 import re
-from collections.abc import Iterable
 
 from msgspec import Struct
 
-from engine.analysis.items import records_in
-from engine.api.records import Estimate, Result, Summary
+from engine.api.records import Estimate, Summary
 
 _SLOT = re.compile(r"picks_([A-Z])_of_(\d+)")
 _MEANINGS = {
@@ -32,11 +30,8 @@ class Audited(Struct):
     finding: str
 
 
-def audit_of(summary: Summary, results: Iterable[Result] = ()) -> list[Audited]:
-    """Describe each figure. `results` are read only if the summary lacks `fair_audit`."""
+def audit_of(summary: Summary) -> list[Audited]:
     fair = {**_IDEALS, **summary.detail.get("fair_audit", {})}
-    if "picks_longest" in summary.audit and "picks_longest" not in fair:
-        fair["picks_longest"] = _longest_is_right(results)
     return [_explained(name, summary, fair.get(name)) for name in summary.audit]
 
 
@@ -72,12 +67,3 @@ def _blind_to_length(summary: Summary, fair: float) -> float:
         return fair
     right = min(accuracy.value * summary.counts.planned / summary.counts.scored, 1.0)
     return right * fair + (1 - right) * (1 - fair) / (max(sizes) - 1)
-
-
-def _longest_is_right(results: Iterable[Result]) -> float | None:
-    right = total = 0
-    for result in results:
-        lengths, votes = result.detail.get("lengths"), records_in(result.detail, "votes")
-        if lengths and lengths.count(max(lengths)) == 1 and any(v.get("verdict") for v in votes):
-            right, total = right + (lengths[0] == max(lengths)), total + 1
-    return right / total if total else None

@@ -17,7 +17,7 @@ from engine.api.records import Estimate, Result, Summary, not_run
 from engine.api.stats import Sample, spread
 from engine.errors import InputError
 from engine.storage.folder import SavedRun
-from engine.storage.journal import item_key
+from engine.storage.results import item_key
 
 Gate = Literal["passed", "regression", "inconclusive"]
 
@@ -172,9 +172,9 @@ class _Pair:
         baseline, other = self._runs
         refusal = f"{baseline.path} and {other.path} are not on the same data"
         is_sampled = any(map(_is_sample, self._runs))
-        selection, results = other.selection(), other.results()
+        selection, results = other.results.selected, other.results
         shared = count = 0
-        for before in baseline.results():
+        for before in baseline.results:
             count += 1
             if item := selection.get(item_key(before)):
                 if item.task != before.task:
@@ -198,8 +198,8 @@ class _Pair:
         change = self._score(1, after) - (score_before := self._score(0, before))
         self._differences.add(change, before.group)
         self._baseline_total += score_before
-        now = self._kinds[1]._subsets_of(after)
-        for name, earlier in self._kinds[0]._subsets_of(before).items():
+        now = self._kinds[1].subsets_of(after)
+        for name, earlier in self._kinds[0].subsets_of(before).items():
             if earlier is not None and (later := now.get(name)) is not None:
                 self._by_subset[name].add(later - earlier, before.group)
         if change:
@@ -209,7 +209,7 @@ class _Pair:
                 flips.ids.append(name_of(before))
 
     def _score(self, side: int, result: Result) -> float:
-        return self._kinds[side]._unclipped_score(result) or 0.0
+        return self._kinds[side].score_of(result) or 0.0
 
     def _add_open(self, *results: Result) -> None:
         bounds = []

@@ -10,20 +10,12 @@ from typing import Any, TextIO
 import msgspec
 from msgspec import Struct
 
-from engine.analysis.items import (
-    as_text,
-    detail_text,
-    object_of,
-    records_in,
-    reply_of,
-    verdict_of,
-    votes_of,
-)
-from engine.analysis.kept import Inputs, Kept, KeptReader
+from engine.analysis.items import detail_text, kind_of
+from engine.analysis.kept import Inputs, ItemReader, Kept
+from engine.api.descriptions import Description, as_text
 from engine.api.records import Result, not_run
 from engine.errors import InputError
 from engine.storage.folder import SavedRun
-from engine.storage.inputs import KeptInput, data_of, row_of
 from engine.storage.log import Log
 from engine.text import as_cell
 
@@ -68,8 +60,8 @@ class Export(Struct):
 def of_results(runs: Sequence[SavedRun]) -> Export:
     def rows() -> Iterator[Row]:
         for run in runs:
-            with KeptReader(run, None) as kept:
-                for result in run.results():
+            with ItemReader(run, None) as kept:
+                for result in run.results:
                     cells = _cells(run, result, kept.get(result, with_replies=False))
                     yield dict(zip(_RESULT_COLUMNS, cells, strict=True))
 
@@ -79,10 +71,11 @@ def of_results(runs: Sequence[SavedRun]) -> Export:
 def _cells(run: SavedRun, r: Result, kept: Kept) -> tuple[object, ...]:
     item = (str(run.path), r.id, r.attempt, r.subset, r.group)
     usage = (r.usage.input_tokens, r.usage.output_tokens, r.usage.cost)
+    said = kind_of(run.manifest).describe_result(r, None)
     prompts = [asked.messages for asked in kept.asked] or None
-    texts = (None if v is None else as_text(v) for v in (verdict_of(r), kept.data, prompts))
+    texts = (None if v is None else as_text(v) for v in (said.verdict, kept.data, prompts))
     outcome = (r.status, _score_of(r), r.reference_score)
-    return (*item, *outcome, *usage, r.error, reply_of(r), detail_text(r), *texts)
+    return (*item, *outcome, *usage, r.error, said.reply, detail_text(r), *texts)
 
 
 def _score_of(result: Result) -> float | None:
@@ -119,25 +112,22 @@ def _free_name(name: str, taken: set[str]) -> str:
 
 def _labelled(run: SavedRun, inputs: Inputs) -> Iterator[tuple[Row, bool, Row]]:
     """Each row, whether it is the same as the last, and the columns to add to it."""
-    selection, results = run.selection(), run.results()
+    selection, results = run.results.selected, run.results
     found = last_number = 0
-    is_joined = run.manifest.benchmark == "judge" and run.manifest.options.get("responses")
-    is_arena = run.manifest.benchmark == "arena"
-    for line in inputs.log.records(KeptInput):
+    kind = kind_of(run.manifest)
+    for line in inputs.reader:
         columns: Row = {"engine_status": "not_run" if line.skipped is None else "skipped"}
         item = None if line.id is None else selection.get(f"{line.attempt}:{line.id}")
         if item and item.input == line.input:
             found += 1
-            columns = _added(results.get(item) or not_run(item))
-            if is_joined:
-                columns["engine_response"] = data_of(line, inputs.log)["fields"].get("response")
-            if is_arena:
-                pair = data_of(line, inputs.log)
-                columns |= {"engine_models": pair["models"], "engine_answers": pair["answers"]}
+            result = results.get(item) or not_run(item)
+            columns = _added(result, kind.describe_result(result, line.data))
         columns |= dict(zip(_ITEM_COLUMNS, (line.id, line.id and line.attempt), strict=True))
-        row = row_of(line, inputs.log) or data_of(line, inputs.log)
-        if is_arena and not line.row:  # there was no file of prompts
-            row = {"prompt": row["prompt"]}
+        row = line.row
+        if not row:  # the item stands for its row, less what we add anyway
+            row = line.data
+            if isinstance(row, dict):
+                row = {name: row[name] for name in row if f"engine_{name}" not in columns}
         is_repeat, last_number = line.number in (0, last_number), line.number
         yield row if isinstance(row, dict) else {"input": row}, is_repeat, columns
     if found < len(selection):
@@ -145,25 +135,10 @@ def _labelled(run: SavedRun, inputs: Inputs) -> Iterator[tuple[Row, bool, Row]]:
         raise InputError(f"{run.path}: {lack}. {inputs.missing}")
 
 
-def _added(result: Result) -> Row:
-    values = (result.status, verdict_of(result), _score_of(result), reply_of(result) or None)
-    columns = dict(zip(_ADDED_COLUMNS, values, strict=True))
-    if "response" in result.detail and votes_of(result):
-        columns["engine_response"] = result.detail["response"]
-    if (fields := object_of(result)) is not None:
-        columns |= _flat("engine_verdict", fields)
-    if criteria := records_in(result.detail, "criteria"):
-        columns["engine_criteria"] = [criterion.get("verdict") for criterion in criteria]
-        columns["engine_raw_score"] = result.detail.get("raw_score")
-    if "scores" in result.detail:
-        columns["engine_rewards"] = result.detail["scores"]
-    return columns
-
-
-def _flat(name: str, value: object) -> Row:
-    if not isinstance(value, dict):
-        return {name: value}
-    return {k: v for key, each in value.items() for k, v in _flat(f"{name}_{key}", each).items()}
+def _added(result: Result, said: Description) -> Row:
+    values = (result.status, said.verdict, _score_of(result), said.reply or None)
+    others = {f"engine_{name}": value for name, value in said.columns.items()}
+    return dict(zip(_ADDED_COLUMNS, values, strict=True)) | others
 
 
 def write_jsonl(export: Export, file: TextIO) -> None:

@@ -1,5 +1,6 @@
 """Several runs' results side by side, in a few bytes for each item of each run."""
 
+import inspect
 import math
 import time
 from array import array
@@ -13,8 +14,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.analysis.compare import summary_of, unfinished_in
-from engine.analysis.items import as_text, has_split_votes, kind_of, outcome_of, verdict_of
+from engine.analysis.items import kind_of
 from engine.api.benchmark import Benchmark
+from engine.api.descriptions import as_text
 from engine.api.records import Estimate, ItemHeader, Result, not_run
 from engine.api.stats import Sample, clipped, cluster_of
 from engine.storage.folder import SavedRun
@@ -46,11 +48,8 @@ class Column:
     def __init__(self, run: SavedRun) -> None:
         self.run = run
         self.summary = summary_of(run)
-        self.is_arena = run.manifest.benchmark == "arena"
-        """Its scores are shares of games between other models, so their mean says nothing."""
         self.no_score = unfinished_in(self.summary)
-        kind = kind_of(run.manifest)
-        self.subsets_of, self.score_of = kind._subsets_of, kind._unclipped_score
+        self.kind = kind_of(run.manifest)
         self.selection = Log.for_reading(run.path / "items.jsonl")
         self.results = Log.for_reading(run.path / "results.jsonl")
         self.cells = array("i")
@@ -163,7 +162,9 @@ class Grid:
 
     def _select(self, column: Column) -> None:
         waiting: dict[str | None, int] = {}
-        is_plain = column.subsets_of is Benchmark._subsets_of
+        is_plain = (
+            inspect.getattr_static(column.kind, "subsets_of") is vars(Benchmark)["subsets_of"]
+        )
         for start, block in whole_lines(column.selection):
             column.resize(len(self) + block.count(b"\n"))
             for offset, item in records(block, start, ItemHeader):
@@ -191,13 +192,14 @@ class Grid:
                 column.costs[place] = math.nan if cost is None else cost
 
     def _number_of(self, result: Result, column: Column) -> int:
-        verdict = verdict_of(result)
+        said = column.kind.describe_result(result, None)
+        verdict = said.verdict
         cell = Cell(
-            outcome_of(result),
-            column.score_of(result) if result.status == "scored" else result.score,
+            said.mark or result.status,
+            column.kind.score_of(result) if result.status == "scored" else result.score,
             None if verdict is None else as_text(verdict)[:_LONGEST_VERDICT],
-            has_split_votes(result),
-            tuple(column.subsets_of(result).items()),
+            said.is_split,
+            tuple(column.kind.subsets_of(result).items()),
         )
         if (number := self._numbers.get(cell)) is None:
             number = self._numbers[cell] = len(self.cells)

@@ -14,9 +14,9 @@ from engine.analysis.audit import Audited, audit_of
 from engine.analysis.compare import paired_difference
 from engine.analysis.figures import headline
 from engine.analysis.grid import Column, Grid
-from engine.analysis.items import as_text
 from engine.analysis.standings import Ranking, by_headline, is_whole, rank, state_of
-from engine.api.records import Estimate, Result
+from engine.api.descriptions import as_text
+from engine.api.records import Estimate
 from engine.storage.folder import SavedRun
 
 _NAMED_BY_THE_ENGINE = re.compile(r".+-[0-9a-f]{8}")
@@ -35,7 +35,7 @@ class RunOverview(Struct, kw_only=True):
     metrics: dict[str, Estimate]
     reference_metrics: dict[str, Estimate]
     audit: list[Audited]
-    arena: list[dict[str, Any]]
+    models: list[dict[str, Any]]
 
 
 class Entry(Struct, kw_only=True):
@@ -114,13 +114,9 @@ def _run(grid: Grid, column: Column, name: str, is_read: bool) -> RunOverview:
         notes=list(_notes(column, outcomes if is_read else Counter())),
         metrics=whole.metrics if whole else {},
         reference_metrics=whole.reference_metrics if whole else {},
-        audit=audit_of(summary, _results(column) if is_read else ()) if summary else [],
-        arena=summary.detail.get("ranking", []) if summary and column.is_arena else [],
+        audit=audit_of(summary) if summary else [],
+        models=summary.detail.get("ranking", []) if summary and column.kind.ranks_models else [],
     )
-
-
-def _results(column: Column) -> Iterator[Result]:
-    yield from column.run.results()
 
 
 def _known(cost: float) -> float | None:
@@ -205,7 +201,7 @@ class _Comparable:
 
     def _gap(self, leader: Entry, other: Entry, comparisons: int) -> Estimate | None:
         first, second = (self._grid.columns[entry.run] for entry in (leader, other))
-        if not self._is_read or self._runs[leader.run].arena:
+        if not self._is_read or self._runs[leader.run].models:
             return None
         if not (places := self._ranking.shared or self._grid.scored_by_all([first, second])):
             return None
@@ -214,8 +210,8 @@ class _Comparable:
     def _answer(self, ranked: Sequence[Entry], gaps: Sequence[Estimate | None]) -> str:
         if not ranked:
             return "There is no score to rank by yet."
-        if arena := self._runs[ranked[0].run].arena:
-            return _arena_answer(arena)
+        if models := self._runs[ranked[0].run].models:
+            return _models_answer(models)
         leader, *others = (self._runs[entry.run].name for entry in ranked)
         assert ranked[0].figure
         opening = (
@@ -265,7 +261,7 @@ def _in_words(gap: Estimate) -> str:
     return f"The leader's margin is {numbers}: {'real' if gap.low > 0 else 'it could be chance'}."
 
 
-def _arena_answer(ranking: Sequence[dict[str, Any]]) -> str:
+def _models_answer(ranking: Sequence[dict[str, Any]]) -> str:
     leader, *others = ranking
     close = [each["model"] for each in others if each["rank"][0] == 1]
     lead = (

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import math
-from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
@@ -21,11 +20,11 @@ from msgspec import Struct
 from engine.analysis.describe import Described, describe, question_of
 from engine.analysis.grid import ABSENT, Cell, Column, Grid, records
 from engine.analysis.items import excerpt, name_of
-from engine.analysis.kept import Inputs, Kept, KeptReader
+from engine.analysis.kept import Inputs, ItemReader, Kept
 from engine.analysis.overview import Overview, overview_of
+from engine.api.records import ItemHeader
 from engine.storage.folder import SavedRun
-from engine.storage.inputs import KeptInput, Key, data_of
-from engine.storage.lookup import lines_with, whole_lines
+from engine.storage.lookup import lines_with
 
 _ITEM_BYTES = 12_000_000
 _MOST_ITEMS = 10_000
@@ -59,7 +58,7 @@ class Report:
         with ExitStack() as self._open:
             runs = [self._open.enter_context(SavedRun(path)) for path in paths]
             self._grid = self._open.enter_context(closing(Grid(runs)))
-            self._questions: dict[int, _Questions] = {}
+            self._inputs: dict[int, Inputs] = {}
             self._overview: tuple[list[int], Overview] | None = None
             self._open = self._open.pop_all()
 
@@ -94,9 +93,12 @@ class Report:
         spellings = {each.encode(errors="replace").lower() for each in quoted}
         found: set[int | None] = set()
         for number, column in enumerate(self._grid.columns):
-            for log in (column.results, self._questions_of(number).inputs.log):
-                for line in lines_with(log, *spellings, any_case=True):
-                    found.update(self._grid.place_of(key) for _, key in records(line, 0, Key))
+            for line in lines_with(column.results, *spellings, any_case=True):
+                found.update(self._grid.place_of(key) for _, key in records(line, 0, ItemHeader))
+            for kept in self._inputs_of(number).reader:
+                texts = (kept.row_json or "").encode().lower(), kept.data_json.lower()
+                if kept.id and any(each in text for each in spellings for text in texts):
+                    found.add(self._grid.place_of(kept))
         return sorted(place for place in found if place is not None)
 
     def embedded(self) -> dict[str, Any]:
@@ -117,54 +119,39 @@ class Report:
         return Listed(
             place,
             name_of(columns[first].header(place)),
-            _opening(self._questions_of(first).at(place)),
+            _opening(self._question(first, place)),
             [
-                excerpt(c.result(place), _EXCERPT) if c.cells[place] != ABSENT else ""
+                excerpt(c.kind, c.result(place), _EXCERPT) if c.cells[place] != ABSENT else ""
                 for c in columns
             ],
         )
 
-    def _readers(self, places: Sequence[int], stack: ExitStack) -> list[KeptReader]:
+    def _readers(self, places: Sequence[int], stack: ExitStack) -> list[ItemReader]:
         readers = []
         for number, column in enumerate(self._grid.columns):
             wanted = [column.header(place) for place in places if column.cells[place] != ABSENT]
-            inputs = self._questions_of(number).inputs
-            readers.append(stack.enter_context(KeptReader(column.run, wanted, inputs)))
+            inputs = self._inputs_of(number)
+            readers.append(stack.enter_context(ItemReader(column.run, wanted, inputs)))
         return readers
 
-    def _described(self, place: int, readers: Sequence[KeptReader]) -> list[Described | None]:
-        results = [
-            c.result(place) if c.cells[place] != ABSENT else None for c in self._grid.columns
-        ]
+    def _described(self, place: int, readers: Sequence[ItemReader]) -> list[Described | None]:
         return [
-            describe(result, reader.get(result)) if result else None
-            for result, reader in zip(results, readers, strict=True)
+            describe(column.kind, result := column.result(place), reader.get(result))
+            if column.cells[place] != ABSENT
+            else None
+            for column, reader in zip(self._grid.columns, readers, strict=True)
         ]
 
-    def _questions_of(self, number: int) -> "_Questions":
-        if number not in self._questions:
-            inputs = self._open.enter_context(closing(Inputs(self._grid.columns[number].run)))
-            self._questions[number] = _Questions(inputs, self._grid)
-        return self._questions[number]
+    def _question(self, number: int, place: int) -> str:
+        column = self._grid.columns[number]
+        kept = self._inputs_of(number).reader.get(result := column.result(place))
+        return question_of(column.kind, result, Kept(data=kept.data)) if kept else ""
 
-
-class _Questions:
-    """Finds items' questions, reading a run's inputs only as far as it has to."""
-
-    def __init__(self, inputs: Inputs, grid: Grid) -> None:
-        self.inputs, self._grid = inputs, grid
-        self._offsets = array("q", [-1]) * len(grid)
-        self._unread = whole_lines(inputs.log)
-
-    def at(self, place: int) -> str:
-        while self._offsets[place] < 0 and (block := next(self._unread, None)):
-            for offset, key in records(block[1], block[0], Key):
-                if (found := self._grid.place_of(key)) is not None:
-                    self._offsets[found] = offset
-        if self._offsets[place] < 0:
-            return ""
-        line = msgspec.json.decode(self.inputs.log.line_at(self._offsets[place]), type=KeptInput)
-        return question_of(Kept(data=data_of(line, self.inputs.log)))
+    def _inputs_of(self, number: int) -> Inputs:
+        if number not in self._inputs:
+            inputs = Inputs(self._grid.columns[number].run)
+            self._inputs[number] = self._open.enter_context(closing(inputs))
+        return self._inputs[number]
 
 
 def _opening(text: str) -> str:

@@ -58,9 +58,9 @@ def on_shared_items(grid: Grid, columns: Sequence[Column]) -> Ranking:
     summaries = [column.summary for column in columns]
     started = [column for column in columns if grid.scored_by_all([column])]
     whole = [column for column in columns if is_whole(column.summary)]
-    is_arena = any(column.is_arena for column in columns)
+    ranks_models = any(column.kind.ranks_models for column in columns)
     is_needless = len(whole) < len(columns) and started == whole and have_same_items(whole)
-    if is_arena or is_needless or not started or not (shared := grid.scored_by_all(started)):
+    if ranks_models or is_needless or not started or not (shared := grid.scored_by_all(started)):
         return by_headline(summaries)
     standings = [
         Standing(run, clipped(grid.scores(column, shared)) if column in started else None)

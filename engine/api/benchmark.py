@@ -1,7 +1,8 @@
-"""What a benchmark is: options, and three methods that know nothing of scheduling."""
+"""What a benchmark is: options, and a few methods that know nothing of scheduling."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import (
     AsyncIterator,
     Callable,
@@ -12,31 +13,40 @@ from collections.abc import (
     Sequence,
 )
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from msgspec import Struct
 
 from engine.api import options
+from engine.api.descriptions import Description, describe_plainly
 from engine.api.models import ChatModel, RewardModel
 from engine.api.options import Count, Fraction, Option
-from engine.api.positional import KeepsPositions
 from engine.api.records import Item, Outcome, Result, Scores, Summary
+from engine.api.stats import Sample
 from engine.datasets.columns import Columns
 from engine.datasets.rows import Data, Dataset
 
 if TYPE_CHECKING:
     from engine.api.ports import Ports
 
-T = TypeVar("T")
-
 STOPPING_OPTIONS = ("precision", "against", "max_drop", "min_score")
+
+
+class Responder(Struct, frozen=True):
+    """A model that writes the responses which the other models grade."""
+
+    options: Any
+    """A `ChatBenchmark` with its name and its own options, so that no grader's crosses over."""
+    prefix: str
+    """The start of the names under which the user gives those options, such as `generate_`."""
 
 
 class Needs(Struct, frozen=True, kw_only=True):
     """The ports that `evaluate` will use, so that all are checked before anything is spent."""
 
-    chat: Sequence[str | ChatModel | Benchmark] = ()
-    """Names or objects. A `ChatBenchmark` stands for its one model, with its own options."""
+    chat: Sequence[str | ChatModel] = ()
+    responder: Responder | None = None
+    """Its number in `Ports.complete` is the one after those of `chat`."""
     reward: str | RewardModel | None = None
     sandbox: str | None = None
     compute: bool = False
@@ -46,6 +56,28 @@ class Needs(Struct, frozen=True, kw_only=True):
     """For adapters: whatever cannot, such as a number of GPUs."""
 
 
+class Weighting(Struct, frozen=True, kw_only=True):
+    """How the headline weighs the items' scores. By default, every item weighs the same."""
+
+    by_group: bool = False
+    """Every group weighs the same, whatever its size. An item's attempts are one group."""
+    subsets: Mapping[str | None, float] | None = None
+    """Or else, the weight of each subset's mean. A subset that is left out weighs nothing."""
+
+
+class CommandLine(Struct, frozen=True, kw_only=True):
+    """How `engine run` offers a benchmark's options."""
+
+    without: Collection[str] = ()
+    """Shared options and limits that can do nothing here, and so get no flag."""
+    sections: Mapping[str, Collection[str]] = {}
+    """Headings of `--help`, each with the options that are listed under it. `*` is a wildcard."""
+    aliases: Mapping[str, str] = {}
+    """More flags for the engine's own limits, such as `{"--num_threads": "n_concurrent"}`."""
+    read_config: Callable[[Path], dict[str, Any] | None] | None = None
+    """Reads the options in a `--config` file of another tool, or gives `None` for one of ours."""
+
+
 class FinishedRun(Struct, frozen=True):
     """What `write_files` is given. Results and items come in the order of the data set."""
 
@@ -53,11 +85,11 @@ class FinishedRun(Struct, frozen=True):
     summary: Summary
     results: Iterable[Result]
     items: Callable[[], Iterator[Item[Any]]]
-    """Reads the items again. It yields nothing if the data set could be read only once."""
+    """Gives the items again. It yields nothing if the data set could be read only once."""
 
 
-class Benchmark(Struct, kw_only=True, frozen=True, dict=True, metaclass=KeepsPositions):
-    """Subclass this, declare options as fields, and write `items`, `evaluate` and `summarize`."""
+class Benchmark(Struct, kw_only=True, frozen=True, dict=True):
+    """Subclass this, declare options as fields, and write `items` and `evaluate`."""
 
     dataset: Annotated[
         Dataset | None,
@@ -95,102 +127,93 @@ class Benchmark(Struct, kw_only=True, frozen=True, dict=True, metaclass=KeepsPos
         Option("Stop once the headline is surely below this (exit 1), or not.", "operation"),
     ] = None
 
-    def items(self, data: Data) -> AsyncIterator[Item[Any]]:
-        """Yield the items, the same on every pass. Raise `InputError` for a bad row."""
-        raise NotImplementedError
+    command_line: ClassVar[CommandLine] = CommandLine()
+    ranks_models: ClassVar[bool] = False
+    """Its scores are shares of games between other models, and its summary ranks those."""
 
-    async def evaluate(self, item: Item[Any], ports: Ports) -> Outcome:
-        """Given the same replies, this must make the same calls and reach the same outcome."""
-        raise NotImplementedError
-
-    def summarize(self, results: Iterable[Result]) -> Scores:
-        """Score a run, in a worker thread.
-
-        `results` can be iterated repeatedly. It holds every planned item in order, those that
-        were never evaluated as `not_run`.
-        """
-        raise NotImplementedError
+    # Evaluating
 
     def needs(self) -> Needs:
         """Called first, in a worker thread: the place to refuse options that do not go together."""
         return Needs()
 
+    def items(self, data: Data) -> AsyncIterator[Item[Any]]:
+        """Yield the items, the same on every pass. Raise `InputError` for a bad row."""
+        raise NotImplementedError
+
+    async def first_items(
+        self, items: AsyncIterator[Item[Any]], count: int
+    ) -> AsyncIterator[Item[Any]]:
+        """The items within `limit`. It counts ids, so an item comes with all its attempts."""
+        last = None
+        async for item in items:
+            if (count := count - (item.id != last or item.attempt == 1)) < 0:
+                return
+            last = item.id
+            yield item
+
+    async def evaluate(self, item: Item[Any], ports: Ports) -> Outcome:
+        """Given the same replies, this must make the same calls and reach the same outcome."""
+        raise NotImplementedError
+
     def identity(self) -> dict[str, Any]:
-        """What may not change when a run is resumed. Add a digest of any prompt."""
+        """What may not change when a run is resumed."""
         return options.recorded(self, "identity")
+
+    # Concluding
+
+    def summarize(self, results: Iterable[Result]) -> Scores:
+        """Score a run, in a worker thread. By default, this gives the mean and each subset's.
+
+        `results` can be iterated repeatedly. It holds every planned item in order, those that
+        were never evaluated as `not_run`.
+        """
+        whole, subsets = Sample(), defaultdict[str, Sample](Sample)
+        for result in results:
+            if (score := self.score_of(result)) is not None:
+                whole.add(score, cluster := result.group or result.id)
+                for name, earned in self.subsets_of(result).items():
+                    if earned is not None:
+                        subsets[name].add(earned, cluster)
+        return Scores(
+            metrics={"score": whole.estimate()} if whole else {},
+            subsets={name: subsets[name].estimate() for name in sorted(subsets)},
+        )
+
+    def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
+        """For stopping rules, given the data's subsets. Raise `InputError` if it is no mean."""
+        return Weighting()
 
     def write_files(self, run: FinishedRun) -> None:
         """Write or publish files of your own. It runs in a worker thread, after `summarize`."""
 
-    # What follows is not public. It is how the built-in benchmarks stand in for their originals.
-
-    _later_options: ClassVar[Iterable[str]] = (
-        "columns",
-        "keep_inputs",
-        "shuffle",
-        *STOPPING_OPTIONS,
-    )
-    """The options that this class gained after its first release, whose names may be in use."""
-
-    _without_flags: ClassVar[Collection[str]] = ()
-    """Shared options and limits that can do nothing here, and that the command does not offer."""
-
-    _hidden_flags: ClassVar[Collection[str]] = ()
-    """Those that do nothing here, but were released: accepted, and left out of `--help`."""
-
-    _help_sections: ClassVar[Mapping[str, Collection[str]]] = {}
-    """Options that `--help` lists under these headings, and not where it otherwise would."""
-
-    _engine_flags: ClassVar[Mapping[str, str]] = {}
-    """The original tool's spellings of the engine's own limits."""
-
-    _leaves_items_unchanged: ClassVar[bool] = False
-    """`evaluate` changes no item's data, so `write_files` may be given the same objects."""
-
-    _reads_more_than_released: ClassVar[bool] = False
-    """`items` reads more of a row than in release 0.1, unless `Data._as_released` is set."""
-
-    @classmethod
-    def _options_in(cls, config: Path) -> dict[str, Any] | None:
-        """The options in a `--config` file, if it is of the original tool's own kind."""
-        return None
-
-    def _limited(self, items: AsyncIterator[Item[Any]], limit: int) -> AsyncIterator[Item[Any]]:
-        return first(items, limit)
-
-    def _is_reusable(self, result: Result) -> bool:
-        """Whether a resumed run keeps this earlier result, or evaluates its item again."""
-        return True
-
-    @staticmethod
-    def _subsets_of(result: Result) -> dict[str, float | None]:
-        """The summary's subsets that a result counts in, each with what the item earned there."""
-        return {result.subset: result.score} if result.subset else {}
-
-    @staticmethod
-    def _unclipped_score(result: Result) -> float | None:
-        """What the item adds to the headline, which unlike its `score` may be below 0."""
-        return result.score
-
-    def _why_not_a_mean(self) -> str | None:
-        """The reason that stopping rules cannot apply to this benchmark, if it knows of one."""
-        return None
-
-    def _reward_row(self, row: dict[str, Any]) -> Mapping[str, Any] | None:
-        """A trainer's row as `items` reads it, or `None` if this reward is not for that row."""
-        return row
-
-    def _reward_of(self, result: Result) -> float | None:
-        """What a trainer is given. A row that was not scored has no reward."""
-        return result.score if result.status == "scored" else None
-
-    def _default_folder(self) -> Path | None:
+    def default_folder(self) -> Path | None:
         """Where the command line keeps the run without `--out`, if not under `runs/`."""
         return None
 
+    # Describing a result. These need no options, so that they work on any run's folder.
 
-async def first(items: AsyncIterator[T], count: int) -> AsyncIterator[T]:
-    async for item in items:
-        yield item
-        if not (count := count - 1):
-            return
+    @classmethod
+    def score_of(cls, result: Result) -> float | None:
+        """What the item adds to the headline. Unlike its `score`, this may be any number."""
+        return result.score
+
+    @classmethod
+    def subsets_of(cls, result: Result) -> Mapping[str, float | None]:
+        """The summary's subsets that a result counts in, each with what the item earned there."""
+        return {result.subset: cls.score_of(result)} if result.subset else {}
+
+    @classmethod
+    def describe_result(cls, result: Result, data: Any) -> Description:
+        """What happened, for a reader. `data` is the item's as JSON values, or `None`."""
+        return describe_plainly(result, data)
+
+    # As a reward
+
+    def reward_row(self, row: dict[str, Any]) -> Mapping[str, Any] | None:
+        """A trainer's row as `items` reads it, or `None` if this reward is not for that row."""
+        return row
+
+    def reward_of(self, result: Result) -> float | None:
+        """What a trainer is given. A row that was not scored has no reward."""
+        return self.score_of(result) if result.status == "scored" else None

@@ -1,14 +1,14 @@
 """The options that every benchmark with chat models shares."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from engine.api.benchmark import Benchmark, Needs
 from engine.api.extra_body import read_extra_body
-from engine.api.models import ChatModel, ChatRequest, Message
-from engine.api.options import Count, Natural, NotNegative, Option, Positive, inherited, label
+from engine.api.models import DEFAULT_CAP, ChatModel, ChatRequest, Message
+from engine.api.options import Count, Natural, NotNegative, Option, Positive, label
 from engine.errors import InputError
 
 _SAMPLING = ("max_tokens", "temperature", "top_p", "reasoning_effort")
@@ -31,7 +31,7 @@ class ChatBenchmark(Benchmark, kw_only=True, frozen=True):
     ] = None
     max_tokens: Annotated[
         Count | None,
-        Option("A reply's token limit, reasoning included (default: 8192). A resume may raise it."),
+        Option(f"A reply's token limit, reasoning included (default: {DEFAULT_CAP}).", "scoring"),
     ] = None
     temperature: Annotated[NotNegative | None, Option("Sampling temperature.")] = None
     top_p: Annotated[Positive | None, Option("Nucleus sampling's share.")] = None
@@ -41,7 +41,7 @@ class ChatBenchmark(Benchmark, kw_only=True, frozen=True):
         Option("More fields for each request, as JSON.", written=str | dict[str, Any] | None),
     ] = None
     reasoning_end: Annotated[
-        str | None, Option("The text that ends reasoning, if it is not a known one.", "operation")
+        str | None, Option("The text that ends reasoning, if it is not a known one.", "scoring")
     ] = None
     allow_truncated: Annotated[
         bool, Option("Go on even if most early replies are cut off or empty.", "operation")
@@ -85,13 +85,6 @@ class ChatBenchmark(Benchmark, kw_only=True, frozen=True):
     num_gpus: Annotated[Count, Option("GPUs for a local model.", "operation")] = 1
     vllm_gpu_util: Annotated[Positive, Option("vLLM's share of GPU memory.", "operation")] = 0.9
 
-    _later_options: ClassVar[Iterable[str]] = (
-        *("extra_body", "reasoning_end", "allow_truncated"),
-        *("stream", "wait_for_server", "accept_refused"),
-    )
-    _has_outdated_caps: ClassVar[bool] = False
-    """Its preferred caps leave no room to think, and stay only as they are in released keys."""
-
     @cached_property
     def members(self) -> tuple[str | ChatModel, ...]:
         """The models, in the order that `Ports.complete` numbers them."""
@@ -113,21 +106,18 @@ class ChatBenchmark(Benchmark, kw_only=True, frozen=True):
 
     def identity(self) -> dict[str, Any]:
         identity = {**super().identity(), "model": list(self.member_names)}
-        if inherited(self, ChatBenchmark, "extra_body") is not None:
-            identity["extra_body"] = self._extra_body or None  # however its JSON was spaced
+        if self.extra_body is not None:
+            identity["extra_body"] = (
+                read_extra_body(self.extra_body) or None
+            )  # however its JSON was spaced
         return identity
 
     @cached_property
-    def _extra_body(self) -> dict[str, Any]:
-        return read_extra_body(inherited(self, ChatBenchmark, "extra_body"))
-
-    @cached_property
-    def _reasoning_end(self) -> str | None:
-        """The marker, with a typed backslash and `n` read as a newline."""
-        marker: str | None = inherited(self, ChatBenchmark, "reasoning_end")
-        if marker is not None and not marker.strip():
+    def reasoning_marker(self) -> str | None:
+        """`reasoning_end`, with a typed backslash and `n` read as a newline."""
+        if self.reasoning_end is not None and not self.reasoning_end.strip():
             raise InputError("`reasoning_end` is the text that ends reasoning, and cannot be blank")
-        return marker and marker.replace("\\n", "\n")
+        return self.reasoning_end and self.reasoning_end.replace("\\n", "\n")
 
     @cached_property
     def _sampling(self) -> Mapping[str, Any]:

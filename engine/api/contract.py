@@ -8,27 +8,33 @@ import msgspec
 from xxhash import xxh3_128_hexdigest
 
 from engine.api.benchmark import Benchmark
+from engine.api.options import refuse_collisions
 from engine.api.records import Item, Outcome, Scores, Status
 from engine.datasets.rows import as_plain
 from engine.digests import canonical
 from engine.errors import InputError
 
 _KINDS_OF_NAME = (str, str | None, str | None)
+_OUR_PACKAGES = ("engine.", "checkers.")
 _ROUNDING = 1e-9
 _STATUSES = frozenset(get_args(Status)) - {"not_run"}
 
 
-def check_benchmark(benchmark: Benchmark) -> None:
-    kind = type(benchmark)
-    require_methods(benchmark, "items", "evaluate")
+def check_benchmark(benchmark: object) -> None:
+    if not isinstance(benchmark, Benchmark):
+        raise InputError(f"expected a benchmark with its options, not {benchmark!r}")
+    check_names(kind := type(benchmark))
+    for method in ("items", "evaluate"):
+        if getattr(kind, method) is getattr(Benchmark, method):
+            raise InputError(f"{kind.__name__} has no method `{method}`")
     if inspect.isgeneratorfunction(kind.items) or inspect.iscoroutinefunction(kind.items):
         raise InputError(f"{kind.__name__}.items must be an `async def` that yields each item")
 
 
-def require_methods(benchmark: Benchmark, *methods: str) -> None:
-    for method in methods:
-        if getattr(type(benchmark), method) is getattr(Benchmark, method):
-            raise InputError(f"{type(benchmark).__name__} has no method `{method}`")
+def check_names(kind: type[Benchmark]) -> None:
+    """Refuse a class that takes a name from the engine, or from a built-in benchmark."""
+    ours = (base for base in kind.__mro__[1:] if base.__module__.startswith(_OUR_PACKAGES))
+    refuse_collisions(kind, *ours)
 
 
 def check_item(item: object) -> None:
@@ -50,17 +56,25 @@ def fingerprint_of(item: Item[Any]) -> tuple[str, int]:
     return fingerprint, size
 
 
-def check_outcome(outcome: object) -> Outcome:
+def checked_outcome(outcome: object) -> Outcome:
+    """The outcome with plain floats for its scores, and JSON values in its `detail`."""
     if not isinstance(outcome, Outcome):
         raise InputError(f"`evaluate` must return an Outcome, not {type(outcome).__name__}")
     if outcome.status not in _STATUSES:
         raise InputError(f"an Outcome's status is one of {', '.join(sorted(_STATUSES))}")
     if not (outcome.error is None or isinstance(outcome.error, str)):
         raise InputError(f"an Outcome's `error` is a message, not {outcome.error!r}")
-    return outcome
+    return Outcome(
+        score=_as_credit(outcome.score) if outcome.status == "scored" else 0.0,
+        status=outcome.status,
+        reference_score=_as_credit(outcome.reference_score),
+        detail=as_detail(outcome.detail),
+        error=outcome.error,
+        artefacts=outcome.artefacts,
+    )
 
 
-def as_credit(score: Any) -> float | None:
+def _as_credit(score: Any) -> float | None:
     """Check a score, and turn a boolean or a numpy number into a float."""
     if score is None or (type(score) is float and 0 <= score <= 1):
         return score

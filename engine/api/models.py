@@ -12,6 +12,9 @@ from engine.scheduling.gpus import GpuShare
 
 Finish = Literal["stop", "length", "refusal"]
 
+DEFAULT_CAP = 8192
+"""The token limit. It has room for most models to think, and is within what most servers take."""
+
 
 class Message(Struct, frozen=True, gc=False, omit_defaults=True):
     """One turn of a conversation. A new field needs a default, as `ChatRequest` explains."""

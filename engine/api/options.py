@@ -16,6 +16,9 @@ import msgspec
 from engine.errors import InputError, unknown
 from engine.text import without_credentials
 
+ROWS = "<rows>"
+"""What stands in records for rows that were given in Python."""
+
 S = TypeVar("S", bound=msgspec.Struct)
 
 _BARE_FRACTION = re.compile(r"\.\d+")
@@ -36,15 +39,22 @@ class Option:
 
     - `identity`: it would be another run, so it is refused;
     - `input`: it is allowed, and an item whose data differs is evaluated again;
+    - `scoring`: it is allowed, and every item is evaluated again from its saved replies;
     - `operation`: it cannot change a result.
     """
 
     help: str
-    role: Literal["identity", "input", "operation"] = "identity"
+    role: Literal["identity", "input", "scoring", "operation"] = "identity"
     flags: tuple[str, ...] = ()
     """More spellings on the command line."""
     written: Any = None
     """The type in a flag or TOML file, if Python callers may also pass objects."""
+    is_code: bool = False
+    """Its value names code to run. A command never takes that from a folder."""
+    is_subject: bool = False
+    """It names the model under test, in a benchmark whose `model` is a judge."""
+    has_effects: bool = False
+    """It makes the run write or send something beyond its folder. Rescoring leaves it out."""
 
 
 @dataclass(frozen=True)
@@ -93,14 +103,14 @@ def _to_path(kind: type, value: Any) -> Path:
 @cache
 def fields(kind: type[msgspec.Struct]) -> dict[str, Field]:
     hints = get_type_hints(kind, include_extras=True)
+    parents = (base for base in kind.__bases__ if getattr(base, "__struct_fields__", ()))
+    inherited = {name: each.option for base in parents for name, each in fields(base).items()}
     declared = {}
     for field in msgspec.structs.fields(kind):
-        hint, option = hints[field.name], Option("")
+        hint, option = hints[field.name], inherited.get(field.name, Option(""))
         if get_origin(hint) is Annotated and isinstance(hint.__metadata__[-1], Option):
             *constraints, option = hint.__metadata__
             hint = Annotated[hint.__origin__, *constraints] if constraints else hint.__origin__
-        if option.role == "operation" and not inspect.ismemberdescriptor(getattr(kind, field.name)):
-            continue  # a subclass has a method or a constant of this name
         has_factory = field.default_factory is not msgspec.NODEFAULT
         default = field.default_factory() if has_factory else field.default
         declared[field.name] = Field(
@@ -151,21 +161,39 @@ def checked(benchmark: S) -> S:
     return msgspec.structs.replace(benchmark, **changed) if changed else benchmark
 
 
-def inherited(benchmark: msgspec.Struct, base: type[msgspec.Struct], name: str) -> Any:
-    """The value of an option that `base` declares, or its default if a subclass took the name.
-
-    The engine reads options that it added after the first release through this, because a user's
-    benchmark may already have a field or method of that name, with a meaning of its own.
-    """
-    if _is_redeclared(type(benchmark), base, name):
-        return fields(base)[name].default
-    return getattr(benchmark, name)
-
-
 @cache
-def _is_redeclared(kind: type, base: type, name: str) -> bool:
-    below = (each for each in kind.__mro__ if each not in base.__mro__)
-    return any(name in vars(each) or name in inspect.get_annotations(each) for each in below)
+def refuse_collisions(kind: type[msgspec.Struct], *bases: type[msgspec.Struct]) -> None:
+    """Raise `InputError` if the class gives a meaning of its own to a name that a base uses.
+
+    It may declare an option again, for another default or help, unless that says how to run.
+    """
+    for base in bases:
+        below = [each for each in kind.__mro__ if each not in base.__mro__]
+        for name in {n for each in below for n in (*vars(each), *inspect.get_annotations(each))}:
+            if _collides(kind, base, name):
+                raise collision(kind, name)
+
+
+def collision(kind: type, name: str) -> InputError:
+    return InputError(
+        f"{kind.__name__}.{name} has the name of one of the engine's own options or methods; "
+        "rename it"
+    )
+
+
+def _collides(kind: type[msgspec.Struct], base: type[msgspec.Struct], name: str) -> bool:
+    is_field = name in kind.__struct_fields__ and inspect.ismemberdescriptor(getattr(kind, name))
+    if (theirs := fields(base).get(name)) is None:
+        return is_field and hasattr(base, name)
+    if not is_field or theirs.option.role == "operation":
+        return True
+    if (default := fields(kind)[name].default) in (msgspec.NODEFAULT, theirs.default):
+        return False
+    try:
+        msgspec.convert(default, theirs.type, dec_hook=_to_path)
+    except msgspec.ValidationError:
+        return True
+    return False
 
 
 def label(value: object) -> str:
@@ -195,7 +223,7 @@ def _record(value: Any, field: Field) -> Any:
         return label(value)
     if isinstance(value, list | tuple) and not (value and _is_row(value[0], option)):
         return [_record(member, field) for member in value]
-    return "<rows>"
+    return ROWS
 
 
 def _record_text(text: str, field: Field) -> str:

@@ -1,7 +1,7 @@
 """The services that `Benchmark.evaluate` may call."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from engine.api.models import Assessment, ChatRequest, Completion, Conversations
@@ -19,12 +19,17 @@ class Ports(ABC):
     async def complete(self, request: ChatRequest, member: int = 0) -> Completion:
         """Ask one of the chat models. Asking the same again is a new, independent call."""
 
+    @property
+    @abstractmethod
+    def cheapest_first(self) -> Sequence[int]:
+        """The numbers of the models in `Needs.chat`, in the order of their prices."""
+
     async def score(self, conversations: Conversations) -> list[float]:
         """The reward model's score for each of this item's candidates."""
-        return (await self._assess(conversations)).scores
+        return (await self.assess(conversations)).scores
 
     @abstractmethod
-    async def _assess(self, conversations: Conversations) -> Assessment:
+    async def assess(self, conversations: Conversations) -> Assessment:
         """As `score`, with whatever else the model reports."""
 
     @abstractmethod

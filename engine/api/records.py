@@ -50,6 +50,13 @@ class Item(Struct, Generic[T], frozen=True):
     """Evaluate it even if the folder has its result."""
     metadata: Mapping[str, Any] = {}
     """JSON values that `summarize` sees on the item's result, even if the item failed."""
+    key: str = ""
+    """Set by the engine if the id is only a row's number: a digest of the item's task."""
+
+    @property
+    def known_as(self) -> str:
+        """A name that stays the same when rows move. Seed any draw with this, and not with `id`."""
+        return self.key or self.id
 
 
 class Artefacts(Struct, frozen=True):
@@ -82,6 +89,7 @@ class ItemHeader(_Identity, frozen=True, kw_only=True, omit_defaults=True):
     """A line of `items.jsonl`: an item that the run set out to evaluate when it last started."""
 
     metadata: dict[str, Any] = {}
+    key: str = ""
 
     @property
     def task(self) -> str:
@@ -99,6 +107,7 @@ class Result(ItemHeader, frozen=True, gc=True):
     detail: dict[str, Any]
     error: str | None
     finished_at: float | None
+    """For a result that was made from saved replies alone, when the last of those came."""
     resumed: bool = False
     """In a stream, the result comes from the folder and cost nothing this time."""
     refused: bool = False
@@ -107,7 +116,9 @@ class Result(ItemHeader, frozen=True, gc=True):
 
 def not_run(item: ItemHeader) -> Result:
     head = (item.id, item.attempt, item.input, item.subset, item.group)
-    return Result(*head, "not_run", 0.0, None, FREE, {}, None, None, metadata=item.metadata)
+    return Result(
+        *head, "not_run", 0.0, None, FREE, {}, None, None, metadata=item.metadata, key=item.key
+    )
 
 
 def failed(item: ItemHeader, error: str) -> Result:
@@ -166,6 +177,14 @@ class Decision(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The cell of the race that was surely better."""
 
 
+class Stop(Struct, frozen=True):
+    """Why a run ended before all its items were evaluated."""
+
+    kind: Literal["interrupted", "budget", "server", "replies", "mistake", "other"]
+    """`replies`: most were cut off or empty. `mistake`: in an option, a row or a benchmark."""
+    reason: str
+
+
 class Summary(Scores, frozen=True, kw_only=True):
     """The content of `summary.json`."""
 
@@ -180,6 +199,11 @@ class Summary(Scores, frozen=True, kw_only=True):
     """The rows could be read only once, and the run stopped before their end."""
     decision: Decision | None = None
     """Set if the run had a stopping rule, and was not interrupted before the rule's end."""
+    stopped: Stop | None = None
+    reused: int = 0
+    """How many of the results come from an earlier start of the run, or from its replies."""
+    reused_since: float | None = None
+    """The Unix time of the oldest of those."""
     refused: int = 0
     """How many of the errors are items whose request the server will never take."""
     refusals_accepted: bool = False
@@ -208,7 +232,8 @@ class Progress:
         self.throttled = 0
         """How many requests the provider has refused for their rate."""
         self._waits: dict[str, float] = {}  # the models that are away, and when each is given up
-        self._resumed = 0
+        self._resumed = self._calls = 0
+        self._dollars = 0.0  # of the calls, whether or not their items have finished
         self._started: float | None = None
         self._ended: float | None = None
 
@@ -225,10 +250,14 @@ class Progress:
         return (self.done - self._resumed) / max(elapsed, 1e-3)
 
     def _start(self) -> None:
-        self._started = time.monotonic()
+        self._started = self._started or time.monotonic()
 
     def _end(self) -> None:
         self._ended = time.monotonic()
+
+    def _add_call(self, cost: float | None) -> None:
+        self._calls += 1
+        self._dollars += cost or 0.0
 
     def _add(self, result: Result, *, is_resumed: bool = False) -> None:
         usage = result.usage

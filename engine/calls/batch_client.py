@@ -10,16 +10,14 @@ from typing import TypeVar
 import anyio
 from msgspec.structs import replace
 
-from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.models import Completion
-from engine.api.options import inherited
 from engine.calls.batch_queue import BatchRefused, QueueFull
 from engine.calls.http import AdaptiveCodec
 from engine.calls.members import Member
 from engine.calls.retries import Retries, is_about_access
 from engine.calls.wire import BatchApi, Fault, Reply
 from engine.errors import RunStopped
-from engine.storage.journal import BatchEntry, Call, Journal
+from engine.storage.calls import BatchEntry, Call, Calls
 from engine.threads import in_thread
 
 log = logging.getLogger("engine")
@@ -36,18 +34,16 @@ LASTING = ("fatal", "unauthorized", "unknown")
 
 
 class BatchClient:
-    def __init__(
-        self, member: Member, api: BatchApi, codec: AdaptiveCodec, journal: Journal
-    ) -> None:
+    def __init__(self, member: Member, api: BatchApi, codec: AdaptiveCodec, calls: Calls) -> None:
         self.member = member
         self.api = api
         self.codec = codec
-        self.wait: float | None = inherited(member.options, ChatBenchmark, "wait_for_server")
-        self._journal = journal
+        self.wait: float | None = member.options.wait_for_server
+        self._calls = calls
         self._has_answered = False
 
     async def submit(self, entry: BatchEntry, bodies: list[bytes]) -> BatchEntry:
-        self._journal.add_batch(entry)
+        self._calls.add_batch(entry)
         is_in_doubt = False
 
         async def submit_once() -> str:
@@ -69,7 +65,7 @@ class BatchClient:
             if not is_in_doubt:
                 self._close(entry)
             raise
-        self._journal.add_batch(replace(entry, keys=[], caps=[]))
+        self._calls.add_batch(replace(entry, keys=[], caps=[]))
         log.info("%s: batch %s holds %d requests", self.member.name, entry.id, len(bodies))
         return entry
 
@@ -100,10 +96,10 @@ class BatchClient:
     def record(self, key: str, reply: Completion, cap: int | None) -> None:
         """Save a reply that no item is given now."""
         name, endpoint = self.member.name, self.member.endpoint
-        self._journal.add_call(Call(key, name, endpoint, reply=reply, max_tokens=cap))
+        self._calls.add(Call(key, name, endpoint, reply=reply, max_tokens=cap, at=time.time()))
 
     def _close(self, entry: BatchEntry) -> None:
-        self._journal.add_batch(replace(entry, keys=[], caps=[], closed=True))
+        self._calls.add_batch(replace(entry, keys=[], caps=[], closed=True))
 
     async def _find(self, entry: BatchEntry, foreign: set[str]) -> str | None:
         candidates = await self.api.find(entry.tag, entry.planned_at, len(entry.keys))
@@ -142,11 +138,11 @@ class BatchClient:
 
 
 @asynccontextmanager
-async def open_batch_client(member: Member, journal: Journal) -> AsyncIterator[BatchClient]:
+async def open_batch_client(member: Member, calls: Calls) -> AsyncIterator[BatchClient]:
     assert member.api and member.api.batches
     api = await in_thread(member.api.batches, member.api)
     try:
-        yield BatchClient(member, api, AdaptiveCodec(member.api), journal)
+        yield BatchClient(member, api, AdaptiveCodec(member.api), calls)
     finally:
         with anyio.move_on_after(5, shield=True):
             await api.aclose()

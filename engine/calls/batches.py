@@ -24,7 +24,7 @@ from engine.calls.retries import Retries
 from engine.calls.senders import Record
 from engine.calls.wire import Fault, Reply
 from engine.errors import ItemError, RequestRefused, RunStopped
-from engine.storage.journal import BatchEntry, Journal
+from engine.storage.calls import BatchEntry, Calls
 from engine.tasks import Notifier, task_group
 
 log = logging.getLogger("engine")
@@ -40,7 +40,7 @@ _WAIT_FOR_ROOM = 25 * 3600.0  # by then, every batch that held the room has ende
 
 
 async def collect_earlier_batch(
-    member: Member, entry: BatchEntry, billing: Billing, journal: Journal
+    member: Member, entry: BatchEntry, billing: Billing, calls: Calls
 ) -> None:
     """Record the replies to a batch that was submitted before this resume, for it to replay."""
     log.info("%s: picking up a batch of %d requests", member.name, len(entry.keys))
@@ -48,7 +48,7 @@ async def collect_earlier_batch(
 
     def take(key: str, reply: Reply) -> None:
         # A recorded reply with a lower cap was cut off, and this batch asked for it again.
-        cap, recorded = caps.get(key), journal.earlier_call(key)
+        cap, recorded = caps.get(key), calls.get(key)
         if recorded and (recorded.max_tokens or 0) >= (cap or 0):
             return
         try:
@@ -64,7 +64,7 @@ async def collect_earlier_batch(
             billing.keep_reserved(entry.reserved / len(entry.keys))
 
     try:
-        async with open_batch_client(member, journal) as client:
+        async with open_batch_client(member, calls) as client:
             with suppress(BatchRefused, QueueFull):
                 await client.collect(entry, take)
     except RunStopped as stopped:
@@ -180,11 +180,11 @@ class BatchSender:
         if lower is None:
             return _Line(key, cap, *write(request), record)
 
-        def record_unless_cut(reply: Completion) -> None:
-            if _is_cut(reply, lower):
-                self._client.record(key, reply, lower)
-            else:
-                record(reply)
+        def record_unless_cut(reply: Completion) -> Completion:
+            if not _is_cut(reply, lower):
+                return record(reply)
+            self._client.record(key, replace(reply, finish="length"), lower)
+            return reply
 
         return _Line(key, lower, *write(replace(request, max_tokens=lower)), record_unless_cut)
 
@@ -291,8 +291,7 @@ class BatchSender:
         except Fault as fault:
             line.outcome = fault
         else:
-            line.outcome = self._billing.priced(completion)
-            line.record(line.outcome)
+            line.outcome = line.record(self._billing.priced(completion))
         if line.reservation and _cost(line.outcome) is None:
             line.reservation.commit()  # as the batch's own reservation ends when it is closed
 
@@ -309,9 +308,9 @@ def _cost(outcome: Completion | Fault) -> float | None:
 
 @asynccontextmanager
 async def open_batch_sender(
-    member: Member, billing: Billing, journal: Journal, control: RunControl, *, samples: bool
+    member: Member, billing: Billing, calls: Calls, control: RunControl, *, samples: bool
 ) -> AsyncIterator[BatchSender]:
-    async with open_batch_client(member, journal) as client, task_group() as group:
+    async with open_batch_client(member, calls) as client, task_group() as group:
         batched = BatchSender(client, billing, control, group, samples=samples)
         group.start_soon(batched.submit_when_quiet)
         yield batched

@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from engine.api.models import ChatRequest, Completion
 from engine.api.records import Usage
 from engine.errors import InputError, RunStopped
-from engine.storage.folder import Folder
-from engine.storage.journal import Reserved
+from engine.storage.calls import Calls, Reserved
 from engine.tasks import Notifier
 
 BATCH_DISCOUNT = 0.5
@@ -360,15 +359,15 @@ class EarlierCosts:
         self._models = models
         self._replies = 0.0
 
-    def spent_in(self, folder: Folder) -> float:
+    def spent_in(self, calls: Calls) -> float:
         """What the folder has paid, or reserved and never accounted for. This blocks."""
-        for line in folder.reservations():
+        for line in calls.reservations():
             if line.model in self._models:
                 unknown = self._models[line.model][1].unknown
                 unknown[line.reply] += 1 if line.dollars > 0 else -1
                 if not unknown[line.reply]:
                     del unknown[line.reply]
-        return folder.spent(self._add)
+        return calls.spent(self._add)
 
     def charge(self, budgets: Sequence[Budget], spent: float) -> None:
         """`spent` is what `spent_in` found."""

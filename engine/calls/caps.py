@@ -1,14 +1,11 @@
-"""The cap on a reply: its default, a user's raise, and fitting it to what a server accepts."""
+"""The cap on a reply: its default, and fitting it to what a server accepts."""
 
 import re
 
-from msgspec import Struct
 from msgspec.structs import replace
 
-from engine.api.models import ChatRequest
+from engine.api.models import DEFAULT_CAP, ChatRequest
 
-DEFAULT_CAP = 8192
-"""Room for most models to think, and no more than most servers accept."""
 SMALLER_CAP = "smaller max_tokens"
 """Stands among a reply's dropped parameters if the server has refused the default cap."""
 
@@ -38,29 +35,11 @@ _PROMPT = re.compile(
 _PER_MINUTE = re.compile(r"too large.*limit:? (\d+), requested:? (\d+)", re.IGNORECASE)
 
 
-class Caps(Struct, frozen=True):
-    """Decides the cap that a request is sent with, after the request has given its call a key.
-
-    So a folder's keys stay the same when the user raises the cap, or a release the default.
-    """
-
-    default: int | None = DEFAULT_CAP
-    """`None` in a folder of release 0.1, whose requests are sent as they are."""
-    replaces_preference: bool = False
-    first: int | None = None
-    """The user's cap when the folder was first run, which its requests still carry."""
-    raised: int | None = None
-
-    def apply(self, request: ChatRequest) -> ChatRequest:
-        cap, optional = request.max_tokens, request.optional
-        is_preference = "max_tokens" in optional
-        if self.raised and (is_preference or cap in (None, self.first)):
-            firm = tuple(name for name in optional if name != "max_tokens")
-            return replace(request, max_tokens=self.raised, optional=firm)
-        if self.default and (cap is None or (is_preference and self.replaces_preference)):
-            optional = optional if is_preference else (*optional, "max_tokens")
-            return replace(request, max_tokens=self.default, optional=optional)
+def with_default_cap(request: ChatRequest) -> ChatRequest:
+    """The default is only a preference, which a server or a budget may lower."""
+    if request.max_tokens is not None:
         return request
+    return replace(request, max_tokens=DEFAULT_CAP, optional=(*request.optional, "max_tokens"))
 
 
 class CapFitter:

@@ -17,9 +17,8 @@ from engine.api.benchmark import Needs
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.extra_body import field_that_costs_more, merged, read_extra_body
 from engine.api.models import ChatModel, ModelSpec, Provider, RewardModel
-from engine.api.options import inherited, label
+from engine.api.options import label
 from engine.calls.billing import Overruns, Price
-from engine.calls.caps import Caps
 from engine.calls.wire import Api
 from engine.digests import digest
 from engine.errors import InputError
@@ -37,7 +36,6 @@ _FAMILIES = {
     ),
 }
 _SEVERAL_IN_ONE = re.compile(r"[,;\s]https?://")
-CAP, ANSWERING_CAP = "max_tokens", "generate_max_tokens"
 log = logging.getLogger("engine")
 Providers = Mapping[str, Provider]
 RewardPlugin = Callable[[ModelSpec], AbstractAsyncContextManager[RewardModel]]
@@ -93,11 +91,9 @@ class Member(Struct, kw_only=True):
     price_of: Callable[[str], Price | None] | None = None
     """The list prices of its provider's other models, one of which may answer in its place."""
     overruns: Overruns = field(default_factory=Overruns)
-    caps: Caps = field(default_factory=Caps)
-    cap_option: str = CAP
-    """The benchmark's option that sets its cap."""
+    prefix: str = ""
+    """If it is a responder, the start of the names of its options."""
     extra_body: Mapping[str, Any] = {}
-    reasoning_end: str | None = None
     variant: str = ""
     """A digest of `extra_body`, if there is one. It is part of the key of each call."""
 
@@ -111,11 +107,11 @@ class Member(Struct, kw_only=True):
 
     def check_ready(self, *, budgeted: bool) -> None:
         """Refuse a model whose first request would fail, or would escape a budget."""
-        own = "generate-" if self.cap_option == ANSWERING_CAP else ""
+        own = self.prefix.replace("_", "-")
         if self.api and self.api.missing_key:
             raise InputError(f"{self.name} needs a key: set {self.api.missing_key}")
         if self.options.batch and not (self.api and self.api.batches):
-            advice = "add --generate-batch false" if own else "leave out --batch"
+            advice = f"add --{own}batch false" if own else "leave out --batch"
             raise InputError(f"{self.name} has no batch API; {advice}")
         if self.options.batch and self.replicas:
             raise InputError(f"{self.name} has several addresses, and --batch takes one")
@@ -133,13 +129,11 @@ def resolve_chat(
     benchmark: ChatBenchmark, needs: Needs, providers: Providers, gpus: GpuShare
 ) -> list[Member]:
     """This imports adapters, so call it off the event loop."""
-    members = []
-    for wanted in needs.chat:
-        if isinstance(wanted, ChatBenchmark):
-            members.append(_member(wanted.members[0], wanted, wanted.needs(), providers, gpus))
-            members[-1].cap_option = ANSWERING_CAP
-        else:
-            members.append(_member(wanted, benchmark, needs, providers, gpus))
+    members = [_member(wanted, benchmark, needs, providers, gpus) for wanted in needs.chat]
+    if needs.responder:
+        own = needs.responder.options
+        members.append(_member(own.members[0], own, own.needs(), providers, gpus))
+        members[-1].prefix = needs.responder.prefix
     named = {member.provider for member in members if member.options is benchmark}
     if benchmark.base_url and len(named) > 1:
         raise InputError(
@@ -160,11 +154,6 @@ def _refuse_namesakes_in_batches(members: list[Member]) -> None:
                 f"{a.name} is at two addresses, whose batches could not be told apart; "
                 "give each server a [providers.NAME] table in engine.toml"
             )
-
-
-def has_reward_server(needs: Needs, members: Sequence[Member]) -> bool:
-    """A reward model behind HTTP comes after the chat models, and is called as they are."""
-    return needs.reward is not None and len(members) > len(needs.chat)
 
 
 def _reward_server_in(needs: Needs, providers: Providers) -> ChatBenchmark | None:
@@ -200,10 +189,11 @@ def _member(
     is_named = isinstance(model, str)
     member = _named(model, options, needs, providers, gpus) if is_named else _own(model)
     member.options = options
-    member.caps = Caps(replaces_preference=options._has_outdated_caps)
     provider = providers.get(member.provider) or Provider()
-    member.extra_body = merged(read_extra_body(provider.extra_body), options._extra_body)
-    member.reasoning_end = options._reasoning_end
+    member.extra_body = merged(
+        read_extra_body(provider.extra_body), read_extra_body(options.extra_body)
+    )
+    _ = options.reasoning_marker  # which refuses a blank one
     member.variant = digest(member.extra_body) if member.extra_body else ""
     _set_price(member, provider.price if options.price is None else options.price)
     return member
@@ -251,7 +241,7 @@ def _named(
     opened, *replicas = map(plugin, specs_of_replicas(spec, benchmark.base_url))
     member = Member(name=str(target), provider=target.provider, endpoint="")
     if isinstance(opened, Api):
-        stream = inherited(benchmark, ChatBenchmark, "stream")
+        stream = benchmark.stream
         member.api, *member.replicas = (replace(api, stream=stream) for api in (opened, *replicas))
         member.endpoint = " ".join(sorted({without_credentials(api.url) for api in member.apis}))
     elif not isinstance(opened, AbstractAsyncContextManager):

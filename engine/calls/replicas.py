@@ -3,11 +3,10 @@
 import logging
 import random
 from collections.abc import Sequence
-from contextvars import ContextVar
 from time import monotonic
 
 from engine.api.models import ChatModel
-from engine.calls.control import RunControl, ServerAway
+from engine.calls.control import RunControl, ServerAway, item_traffic
 from engine.calls.retries import Health, is_about_access
 from engine.errors import RunStopped
 from engine.scheduling.limiter import RateLimiter
@@ -18,8 +17,6 @@ _FIRST_NOTICE = 1.0
 _NOTICE_EVERY = 30.0
 _LONGEST_POLL = 0.5
 _IF_NO_CAUSE_IS_NAMED = " (if that names no cause, try a lower --max-tokens)"
-
-replicas_of_item: ContextVar[dict[object, "Replica"]] = ContextVar("where an item's calls went")
 
 
 class Replica:
@@ -119,7 +116,7 @@ class Replicas:
 
     def _best(self, failed: Replica | None, now: float) -> Replica | None:
         """An item keeps to one server, whose cache holds the start of its prompts."""
-        chosen = replicas_of_item.get({})
+        chosen: dict[object, Replica] = item_traffic.get().replicas
         if (home := chosen.get(self)) and home is not failed and not home.health.is_away:
             return home
         usable = [each for each in self._all if each.health.admits(now)]

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from engine.api.models import ChatModel, ChatRequest, Completion
 from engine.calls.billing import Billing, Reservation
-from engine.calls.control import RunControl
+from engine.calls.control import RunControl, item_traffic
 from engine.calls.replicas import Replica, Replicas
 from engine.calls.retries import Retries
 from engine.calls.wire import Fault
@@ -19,7 +19,8 @@ from engine.errors import EngineError, InputError, ItemError, RequestRefused, de
 from engine.scheduling.limiter import RateLimiter
 from engine.tasks import awaitable
 
-Record = Callable[[Completion], None]
+Record = Callable[[Completion], Completion]
+"""Saves a reply, and returns it as it was saved."""
 
 _TO_ANOTHER_REPLICA = 0.5
 _NOTHING_MORE_COMES = 0.5
@@ -31,7 +32,7 @@ _IF_OTHERS_PASS = {
 
 class Sender(Protocol):
     async def send(self, key: str, request: ChatRequest, record: Record) -> Completion:
-        """Pass the reply to `record` the moment it arrives, then return it."""
+        """Pass the reply to `record` the moment it arrives, and return what that does."""
 
 
 class RetryingSender:
@@ -102,10 +103,10 @@ class RetryingSender:
         health.in_flight += 1
         try:
             control.check()
-            if reservation:
-                reservation.commit()
-            completion = self._billing.priced(await replica.model.complete(request))
-            record(completion)
+            with item_traffic.get():
+                if reservation:
+                    reservation.commit()
+                completion = record(self._billing.priced(await replica.model.complete(request)))
         except Fault as fault:
             self._learn_from(fault, limiter, number, sent_at)
             if not fault.may_be_billed:
@@ -205,9 +206,7 @@ class LocalSender:
 
     async def send(self, key: str, request: ChatRequest, record: Record) -> Completion:
         completion = await _ask(self._model, request)
-        completion = replace(completion, usage=replace(completion.usage, cost=0.0))
-        record(completion)
-        return completion
+        return record(replace(completion, usage=replace(completion.usage, cost=0.0)))
 
 
 async def _ask(model: ChatModel, request: ChatRequest) -> Completion:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, chdir
+from contextlib import chdir
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -17,7 +17,7 @@ from engine.calls.wire import Api
 from engine.cli.sweep import Sweep, plan_sweep, read_config
 from engine.core import Engine, resources_of
 from engine.errors import EngineError, InputError, describe
-from engine.running.setup import Setup
+from engine.running.plan import make_plan
 from engine.scheduling.gpus import GpuPool, GpuShare, visible_gpus
 from engine.tasks import gather
 from engine.text import redact, without_credentials
@@ -63,10 +63,7 @@ def _check_runs(sweep: Sweep) -> Iterator[Finding]:
     resources = resources_of(Engine(providers=sweep.providers))
     for run in sweep.runs:
         try:
-            setup = Setup(run.benchmark, resources)
-            setup.budgets()
-            with ExitStack() as stack:
-                setup.open_reusable(stack)
+            make_plan(run.benchmark, resources, None).budgets()
         except InputError as error:
             yield Finding("FAIL", run.title, str(error))
         else:

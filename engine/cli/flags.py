@@ -1,7 +1,7 @@
 """Flags from typed fields."""
 
 import argparse
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, Protocol, Union, get_args, get_origin
@@ -33,15 +33,9 @@ class Group(Protocol):
 
 
 def add_flags(
-    group: Group,
-    fields: Iterable[Field],
-    extra: Mapping[str, str] | None = None,
-    unlisted: Collection[str] = (),
+    group: Group, fields: Iterable[Field], extra: Mapping[str, str] | None = None
 ) -> None:
-    """`extra` maps more spellings to fields. One that is another field's own flag takes it over.
-
-    The fields that `unlisted` names are accepted, and left out of the help.
-    """
+    """`extra` maps more spellings to fields. One that is another field's own flag takes it over."""
     extra = extra or {}
     for field in fields:
         own = "--" + field.name.replace("_", "-")
@@ -49,8 +43,7 @@ def add_flags(
         shown = others if own in extra else [own, *others]
         settings = {"dest": _PREFIX + field.name, "default": argparse.SUPPRESS, **_shape(field)}
         if shown:
-            text = argparse.SUPPRESS if field.name in unlisted else _help(field)
-            group.add_argument(*shown, help=text, **settings)
+            group.add_argument(*shown, help=_help(field), **settings)
         if hidden := {twin for flag in shown for twin in _twins(flag)} - set(shown):
             group.add_argument(*sorted(hidden), help=argparse.SUPPRESS, **settings)
 

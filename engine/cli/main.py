@@ -8,7 +8,6 @@ import os
 import re
 import signal
 import sys
-import threading
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, NoReturn
@@ -44,7 +43,8 @@ def command() -> NoReturn:
         print(end="", flush=True)
     except OSError:  # `main` has dealt with it, and Python would try again and exit with 120
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    if any(map(_is_abandoned, threading.enumerate())):
+    threads = sys.modules.get("engine.threads")  # importing it would slow `--help`
+    if threads and not threads.wait_for_abandoned(_SECONDS_FOR_A_THREAD):
         # Python would wait for it: in a call to a cluster that is gone, say, or in a user's rule.
         os._exit(status)
     sys.exit(status)
@@ -55,13 +55,6 @@ def _buffer_by_line() -> None:
     if isinstance(raw := getattr(out := sys.stdout, "buffer", None), io.RawIOBase):
         buffer = io.BufferedWriter(raw)
         sys.stdout = io.TextIOWrapper(buffer, out.encoding, out.errors, line_buffering=True)
-
-
-def _is_abandoned(thread: threading.Thread) -> bool:
-    if not thread.name.startswith("AnyIO"):
-        return False
-    thread.join(_SECONDS_FOR_A_THREAD)
-    return thread.is_alive()
 
 
 def main(argv: Sequence[str] | None = None) -> int:

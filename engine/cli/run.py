@@ -27,7 +27,7 @@ from engine.cli.sweep import (
     read_config,
     read_providers,
     read_settings,
-    with_answering_model,
+    refuse_taken_names,
 )
 from engine.errors import InputError, unknown
 
@@ -82,18 +82,19 @@ def _refuse_unless_completing(word: str, names: list[str]) -> None:
 
 
 def _add_benchmark(parser: argparse.ArgumentParser, name: str, kind: type[Benchmark]) -> None:
+    refuse_taken_names(kind)
     parser.prog += f" {name}".replace("%", "%%")
     parser.usage = "%(prog)s [options]"
     parser.description = inspect.getdoc(kind)
     parser.set_defaults(benchmark=kind)
     parser.epilog = _RESUMING
     fields = [field for each in (kind, Settings) for field in options.fields(each).values()]
-    offered = [field for field in fields if field.name not in kind._without_flags]
+    offered = [field for field in fields if field.name not in kind.command_line.without]
     for heading, listed in in_sections(kind, offered).items():
         group = parser if heading == OWN else parser.add_argument_group(heading)
         if heading == RESULTS:
             _add_results(group, "The run's folder (default: a new one for these options).")
-        flags.add_flags(group, listed, kind._engine_flags, kind._hidden_flags)
+        flags.add_flags(group, listed, kind.command_line.aliases)
 
 
 def _add_results(group: flags.Group, about_out: str) -> None:
@@ -107,7 +108,8 @@ def _add_results(group: flags.Group, about_out: str) -> None:
 def _one_run(arguments: argparse.Namespace) -> Sweep:
     given = flags.given(arguments)
     limits = {name: given.pop(name) for name in options.fields(Settings) if name in given}
-    configured = arguments.benchmark._options_in(arguments.config) if arguments.config else None
+    read_own = arguments.benchmark.command_line.read_config
+    configured = read_own(arguments.config) if read_own and arguments.config else None
     benchmark = options.build(arguments.benchmark, {**(configured or {}), **given})
     named = arguments.config if configured is None else None
     config = named or _CONFIG
@@ -119,7 +121,7 @@ def _one_run(arguments: argparse.Namespace) -> Sweep:
         read_settings(tables, {})
     except InputError as error:
         raise _in_file(config, error) from None
-    planned = with_answering_model(plan_run(arguments.target, benchmark, arguments.out))
+    planned = plan_run(arguments.target, benchmark, arguments.out)
     return Sweep([planned], read_settings(tables, limits), providers)
 
 

@@ -1,6 +1,7 @@
 """The order of a benchmark's `--help`: its own options, and then the shared ones by topic."""
 
-from collections.abc import Collection, Iterable, Mapping
+import fnmatch
+from collections.abc import Collection, Mapping
 from inspect import get_annotations
 
 from engine.api.benchmark import STOPPING_OPTIONS, Benchmark
@@ -30,12 +31,15 @@ _SHARED: Mapping[str, Collection[str]] = {
 }
 
 
-def in_sections(kind: type[Benchmark], fields: Iterable[Field]) -> dict[str, list[Field]]:
+def in_sections(kind: type[Benchmark], fields: Collection[Field]) -> dict[str, list[Field]]:
     """Each heading with its fields, in the order to show them. A section may be empty."""
     # A name that the class declares again has a meaning of its own there.
     headings = _headings(_SHARED) | dict.fromkeys(get_annotations(kind), OWN)
-    headings |= _headings(kind._help_sections)
-    added = [heading for heading in kind._help_sections if heading not in _SHARED]
+    for pattern, heading in _headings(kind.command_line.sections).items():
+        headings |= dict.fromkeys(
+            fnmatch.filter([field.name for field in fields], pattern), heading
+        )
+    added = [heading for heading in kind.command_line.sections if heading not in _SHARED]
     sections: dict[str, list[Field]] = {heading: [] for heading in (OWN, *added, *_SHARED)}
     for field in sorted(fields, key=lambda field: _place(kind, field.name)):
         sections[headings.get(field.name, OWN)].append(field)

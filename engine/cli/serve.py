@@ -38,7 +38,7 @@ from engine.cli.sweep import (
 from engine.cli.terminal import say
 from engine.core import resources_of
 from engine.errors import InputError
-from engine.rewards.job import RewardJob
+from engine.rewards.job import Reward
 from engine.rewards.protocol import TOKEN_VARIABLE
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
@@ -111,14 +111,14 @@ class _Service:
             collect_garbage_rarely()
             await serve(service.app(), listener, listening.drain, announce)
 
-    async def _start(self, name: str, budget: Budget | None) -> RewardJob:
+    async def _start(self, name: str, budget: Budget | None) -> Reward:
         planned = self._planned[name]
         try:
-            job = RewardJob(planned.benchmark, resources_of(self._engine), planned.out, budget)
-            await job.start()
+            reward = Reward(planned.benchmark, resources_of(self._engine), planned.out, budget)
+            await reward.job.start()
         except InputError as error:
             raise InputError(f"[rewards.{name}]: {error}") from None
-        return job
+        return reward
 
 
 def plan_rewards(tables: object) -> dict[str, Planned]:

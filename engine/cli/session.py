@@ -20,10 +20,9 @@ from engine.cli import tables
 from engine.cli.display import show_notices, show_progress
 from engine.cli.sweep import Planned, Sweep
 from engine.cli.terminal import print_json, say
-from engine.core import job_for, resources_of
+from engine.core import resources_of
 from engine.errors import EngineError, InputError, ItemError, RunStopped, describe
-from engine.running.answers import SharedAnswers
-from engine.running.dry_run import Forecast, forecast
+from engine.running.forecast import Forecast, forecast
 from engine.running.replies import RepliesUnusable
 from engine.running.run import Group, RunJob
 from engine.tasks import gather, task_group
@@ -51,7 +50,6 @@ class Session:
         self._engine = sweep.settings.engine(sweep.providers)
         self._resources = resources_of(self._engine)
         self._resources.wait_for_server = _WAIT_FOR_SERVER
-        self._answers = SharedAnswers([run.out for run in sweep.runs])
         self._running: list[RunJob] = []
         self._races: dict[int, Race] = {}
         self.signal: int | None = None
@@ -60,10 +58,11 @@ class Session:
         """A run has stopped in a way that repeating the command would not get past."""
 
     async def forecast(self) -> list[Forecast]:
-        with closing(self._answers):
+        group = Group([run.out for run in self._sweep.runs])
+        with closing(group.answers):
             async with self._engine:
                 return [
-                    await forecast(run.benchmark, self._resources, run.out, self._answers)
+                    await forecast(run.benchmark, self._resources, run.out, group)
                     for run in self._sweep.runs
                 ]
 
@@ -72,9 +71,9 @@ class Session:
         async with task_group() as background:
             await background.start(self._handle_signals)
             async with self._engine, AsyncExitStack() as stack:
-                stack.callback(self._answers.close)
                 # All are checked before any begins, so that bad input costs nothing.
-                group = Group(self._answers, Budget(cap) if cap else None)
+                group = Group([run.out for run in planned], Budget(cap) if cap else None)
+                stack.callback(group.answers.close)
                 self._running = [await self._start(run, group, stack) for run in planned]
                 collect_garbage_rarely()
                 group.all_checked.set()
@@ -94,17 +93,15 @@ class Session:
 
     def _job_for(self, run: Planned, group: Group) -> RunJob:
         if run.race is None:
-            return job_for(run.benchmark, self._resources, run.out, group=group)
-        from engine.running.stopping.jobs import RacingJob
+            return RunJob(run.benchmark, self._resources, run.out, group=group)
         from engine.running.stopping.race import Race
+        from engine.running.stopping.stopper import Cell
 
         if run.race not in self._races:
             cells = [each.benchmark for each in self._sweep.runs if each.race == run.race]
             self._races[run.race] = Race(cells)
-        race = self._races[run.race]
-        return RacingJob(
-            run.benchmark, self._resources, run.out, group=group, race=race, title=run.title
-        )
+        cell = Cell(self._races[run.race], run.title)
+        return RunJob(run.benchmark, self._resources, run.out, group=group, cell=cell)
 
     def print_tables(self, ended: list[Ended]) -> None:
         """Each race has a table of its own, as its runs' scores are on different items."""

@@ -12,9 +12,10 @@ from itertools import islice
 from pathlib import Path
 from typing import get_args
 
-from engine.analysis.describe import Described, Text, describe
-from engine.analysis.items import excerpt, has_failed, name_of, subsets_in
-from engine.analysis.kept import KeptReader
+from engine.analysis.describe import Described, describe
+from engine.analysis.items import Kind, excerpt, has_failed, kind_of, name_of
+from engine.analysis.kept import ItemReader
+from engine.api.descriptions import Text
 from engine.api.records import Result, Status
 from engine.cli.terminal import plain, print_json, say
 from engine.errors import InputError, unknown
@@ -62,7 +63,7 @@ class _Filter:
 
     def __init__(self, run: SavedRun, arguments: argparse.Namespace) -> None:
         self._run, self._arguments = run, arguments
-        self._subsets_of = subsets_in(run.manifest) if arguments.subset else None
+        self._subsets_of = kind_of(run.manifest).subsets_of if arguments.subset else None
         self._ids = {name.replace(" #", "#"): name for name in arguments.id or ()}
         self._ids |= {name: name for name in arguments.id or ()}
         self._met_ids: set[str] = set()
@@ -70,7 +71,7 @@ class _Filter:
 
     def __iter__(self) -> Iterator[Result]:
         statuses = self._arguments.status
-        for result in self._run.results():
+        for result in self._run.results:
             is_named, is_in_subset = self._is_named(result), self._is_in_subset(result)
             is_failure = not self._arguments.failed or has_failed(result)
             if is_named and is_in_subset and is_failure and result.status in (statuses or _ALL):
@@ -115,17 +116,18 @@ class _Filter:
 def _printed(
     run: SavedRun, results: Iterable[Result], arguments: argparse.Namespace
 ) -> Iterator[str | Result]:
+    kind = kind_of(run.manifest)
     if arguments.json or not arguments.id:
-        yield from results if arguments.json else map(_line, results)
+        yield from results if arguments.json else (_line(kind, result) for result in results)
         return
-    with KeptReader(run, listed := list(results)) as kept:
+    with ItemReader(run, listed := list(results)) as kept:
         for result in listed:
-            yield "\n".join(_in_full(describe(result, kept.get(result))))
+            yield "\n".join(_in_full(describe(kind, result, kept.get(result))))
 
 
-def _line(result: Result) -> str:
+def _line(kind: Kind, result: Result) -> str:
     score = f"{result.score:.2f}" if result.score is not None and result.status == "scored" else "-"
-    said = excerpt(result, _EXCERPT)
+    said = excerpt(kind, result, _EXCERPT)
     return f"{name_of(result):<28} {result.status:<10} {score:>4}  {said}".rstrip()
 
 

@@ -1,8 +1,8 @@
 """`engine.toml`: runs, their matrices, providers and limits."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,20 +13,22 @@ from msgspec import Struct
 from engine import plugins
 from engine.api import options
 from engine.api.benchmark import Benchmark
+from engine.api.contract import check_names
 from engine.api.extra_body import read_extra_body
 from engine.api.models import Provider
 from engine.api.options import Count, Option, Positive
 from engine.calls.billing import Price
-from engine.cli.raised_caps import Caps, EarlierFolders
 from engine.core import Engine
 from engine.digests import digest
 from engine.errors import InputError
 from engine.files import read_toml
+from engine.storage import upgrade
 
 _RUNS = Path("runs")
 _MOST_RUNS = 1000
 _LONGEST_VALUE = 40
 _OF_A_RUN = ("benchmark", "out", "matrix")
+_OF_THE_COMMAND = ("race", "json", "dry_run", "config", "help")
 _TABLES = ("run", "providers", "rewards")
 
 
@@ -72,8 +74,8 @@ class Planned(Struct, frozen=True):
     out: Path
     race: int | None = None
     """The number of the [[run]] whose cells race each other, if this is one of them."""
-    folder_for: Callable[[Caps], Path] | None = None
-    """In a sweep, the folder that it would have with other caps on replies."""
+    is_named: bool = False
+    """The user chose its folder."""
 
 
 class Sweep(Struct, frozen=True):
@@ -107,8 +109,7 @@ def plan_sweep(
             runs += _runs_of(table, number, for_runs, root)
         except InputError as error:
             raise InputError(f"[[run]] number {number}: {error}") from None
-    _check_folders(runs)
-    return Sweep(_in_earlier_folders(runs), settings, read_providers(tables))
+    return Sweep(_in_own_folders(runs), settings, read_providers(tables))
 
 
 def read_settings(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> SweepSettings:
@@ -134,35 +135,59 @@ def read_providers(tables: Mapping[str, Any]) -> dict[str, Provider]:
     return providers
 
 
+def refuse_taken_names(kind: type[Benchmark]) -> None:
+    check_names(kind)
+    taken = {*options.fields(Settings), *_OF_A_RUN, *_OF_THE_COMMAND}
+    for name in taken.intersection(kind.__struct_fields__):
+        raise options.collision(kind, name)
+
+
 def plan_run(
-    name: str, benchmark: Benchmark, out: Path | None, root: Path | None = None
+    name: str,
+    benchmark: Benchmark,
+    out: Path | None,
+    root: Path | None = None,
+    cell: Mapping[str, Any] | None = None,
 ) -> Planned:
-    name = name.rpartition(".py:")[2]
-    recorded = options.recorded(benchmark, "identity", "input")
+    """A `cell` of a matrix gets a title and a folder that differ from those of the others."""
+    name, kind = name.rpartition(".py:")[2], type(benchmark)
+    recorded, declared = options.recorded(benchmark), options.fields(kind)
     models = recorded.get("model") or []
-    title = " ".join([name, *([models] if isinstance(models, str) else models)])
-    # Only what differs from the defaults, so that a later release's new option renames nothing.
-    declared = options.fields(type(benchmark))
-    chosen = {
-        key: _relative_to_project(value)
-        for key, value in recorded.items()
-        if getattr(benchmark, key) != declared[key].default
+    base = " ".join([name, *([models] if isinstance(models, str) else models)])
+    varied = {options.spellings(kind)[key.replace("-", "_")]: key for key in cell or ()}
+    # What may change in a folder does not name it, unless that is how the cells differ.
+    naming = {
+        key: _relative_to_project(recorded[key])
+        for key, field in declared.items()
+        if field.option.role in ("identity", "input") or key in varied
     }
-    own = None if root else benchmark._default_folder()
-    folder = (root or _RUNS) / _slug(title, chosen)
-    # Release 0.1 left the paths in a list absolute.
-    absolute = {k: recorded[k] if isinstance(v, list) else v for k, v in chosen.items()}
-    if absolute != chosen and (earlier := folder.with_name(_slug(title, absolute))).exists():
-        folder = earlier
-    return Planned(title, benchmark, out or own or folder)
+    values = (f"{varied[key]}={naming[key]}" for key in varied if key != "model")
+    title = " ".join([base, *values])
+    if out and not cell:
+        folder = out
+    elif out:
+        folder = _or_earlier(out / _slug(title.partition(" ")[2], cell), benchmark, naming)
+    else:
+        # Only what differs from the defaults, so that a new option renames nothing.
+        chosen = {k: v for k, v in naming.items() if getattr(benchmark, k) != declared[k].default}
+        folder = (not root and benchmark.default_folder()) or _or_earlier(
+            (root or _RUNS) / _slug(base, chosen), benchmark, naming
+        )
+    # The score of a run with a responder is that model's, so the title names it.
+    for key, field in declared.items():
+        if field.option.is_subject and isinstance(recorded[key], str) and key not in varied:
+            title += f" {key}={recorded[key]}"
+    return Planned(title, benchmark, folder, is_named=bool(out))
 
 
-def with_answering_model(run: Planned) -> Planned:
-    """With `generate`, the score is that model's and not the judge's, so the title names it."""
-    model = options.recorded(run.benchmark, "identity").get("generate")
-    if not isinstance(model, str) or " generate=" in run.title:
-        return run
-    return msgspec.structs.replace(run, title=f"{run.title} generate={model}")
+def _or_earlier(folder: Path, benchmark: Benchmark, naming: Mapping[str, Any]) -> Path:
+    if folder.exists():
+        return folder
+    name, cap = (
+        plugins.name_of("benchmarks", type(benchmark)),
+        getattr(benchmark, "max_tokens", None),
+    )
+    return upgrade.earlier_folder(folder, name, naming, cap) or folder
 
 
 def _relative_to_project(recorded: object) -> object:
@@ -183,9 +208,7 @@ def _tables(runs: object) -> list[dict[str, Any]]:
 def _runs_of(
     table: Mapping[str, Any], number: int, overrides: Mapping[str, Any], root: Path | None
 ) -> list[Planned]:
-    name = table.get("benchmark")
-    is_option = isinstance(name, str) and "race" in options.fields(plugins.load("benchmarks", name))
-    if is_option or "race" not in table:  # a benchmark may have its own use for the word
+    if "race" not in table:
         return list(_cells(table, overrides, root))
     cells = list(_cells({key: table[key] for key in table if key != "race"}, overrides, root))
     if not isinstance(table["race"], bool):
@@ -205,7 +228,7 @@ def _cells(
         raise InputError("needs `benchmark`, a name; and `out`, if it is given, is a path")
     if misplaced := sorted(table.keys() & options.fields(Settings)):
         raise InputError(f"`{misplaced[0]}` is for all runs: put it above the first [[run]]")
-    kind = plugins.load("benchmarks", name)
+    refuse_taken_names(kind := plugins.load("benchmarks", name))
     written = {key: value for key, value in table.items() if key not in _OF_A_RUN}
     applicable = {key: value for key, value in overrides.items() if key in options.fields(kind)}
     folder = Path(out).expanduser() if out else None
@@ -216,49 +239,7 @@ def _cells(
         benchmark = options.build(
             kind, {**written, **cell, **applicable}, also=(*_OF_A_RUN, "race")
         )
-        planned = plan_run(name, benchmark, folder, root)
-        planned = _shortened(_as_cell(planned, cell, folder), cell, matrix) if cell else planned
-        folder_for = partial(_folder_for, name, benchmark, cell, folder, root)
-        yield msgspec.structs.replace(with_answering_model(planned), folder_for=folder_for)
-
-
-def _folder_for(
-    name: str,
-    benchmark: Benchmark,
-    cell: Mapping[str, Any],
-    folder: Path | None,
-    root: Path | None,
-    caps: Caps,
-) -> Path:
-    planned = plan_run(name, msgspec.structs.replace(benchmark, **caps), folder, root)
-    cell = {key: caps.get(key.replace("-", "_"), value) for key, value in cell.items()}
-    return (_as_cell(planned, cell, folder) if cell else planned).out
-
-
-def _in_earlier_folders(runs: list[Planned]) -> list[Planned]:
-    """A run whose cap was raised goes on in its folder, and asks only for what was cut off."""
-    earlier = EarlierFolders({run.out for run in runs})
-    return [
-        msgspec.structs.replace(run, out=earlier.take(run.benchmark, run.out, run.folder_for))
-        if run.folder_for
-        else run
-        for run in runs
-    ]
-
-
-def _as_cell(run: Planned, cell: Mapping[str, Any], folder: Path | None) -> Planned:
-    """Give a cell of a matrix a title and a folder that differ from those of the other cells."""
-    recorded, names = options.recorded(run.benchmark), options.spellings(type(run.benchmark))
-    values = {key: recorded[names[key.replace("-", "_")]] for key in cell if key != "model"}
-    here = f"{Path.cwd()}/"
-    in_full = " ".join([run.title, *(f"{key}={value}" for key, value in values.items())])
-    title = in_full.replace(here, "") if here != "//" else in_full
-    if folder is None:
-        return Planned(title, run.benchmark, run.out)
-    own = folder / _slug(title.partition(" ")[2], cell)
-    if title != in_full and not own.exists():
-        own = _named_in_full(folder, in_full.partition(" ")[2].partition(here)[0], cell) or own
-    return Planned(title, run.benchmark, own)
+        yield _shortened(plan_run(name, benchmark, folder, root, cell), cell, matrix)
 
 
 def _shortened(run: Planned, cell: Mapping[str, Any], matrix: Mapping[str, Any]) -> Planned:
@@ -270,12 +251,6 @@ def _shortened(run: Planned, cell: Mapping[str, Any], matrix: Mapping[str, Any])
             start, place = " ".join(words)[: _LONGEST_VALUE // 2], matrix[key].index(value) + 1
             title = title.replace(f"={value}", f'=#{place} "{start}…"', 1)
     return msgspec.structs.replace(run, title=title)
-
-
-def _named_in_full(folder: Path, before_path: str, cell: Mapping[str, Any]) -> Path | None:
-    """The cell's folder as release 0.1 named it, with the project's location at the time."""
-    words, _, suffix = _slug(before_path, cell).rpartition("-")
-    return min(folder.glob(f"{words}*-{suffix}"), default=None)
 
 
 def _combinations(matrix: object) -> Iterator[dict[str, Any]]:
@@ -293,8 +268,17 @@ def _slug(title: str, identity: object) -> str:
     return f"{words}-{digest(identity)[:8]}"
 
 
-def _check_folders(runs: list[Planned]) -> None:
+def _apart(run: Planned) -> Planned:
+    own = digest(options.recorded(run.benchmark, "scoring"))[:4]
+    return msgspec.structs.replace(run, out=run.out.with_name(f"{run.out.name}-{own}"))
+
+
+def _in_own_folders(runs: list[Planned]) -> list[Planned]:
+    """Runs that differ only in options which name no folder, such as the token limit, get more."""
+    sharing = Counter(run.out for run in runs if not run.is_named)
+    runs = [_apart(run) if sharing[run.out] > 1 else run for run in runs]
     seen: dict[Path, Planned] = {}
     for run in runs:
         if (other := seen.setdefault(run.out.resolve(), run)) is not run:
             raise InputError(f"`{other.title}` and `{run.title}` would share {run.out}; set `out`")
+    return runs

@@ -1,6 +1,7 @@
 """Summaries, rankings and forecasts as tables on stdout."""
 
 import re
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import closing
@@ -21,7 +22,7 @@ from engine.analysis.standings import (
 from engine.api.records import Estimate, Summary
 from engine.cli.terminal import plain, print_table
 from engine.errors import InputError
-from engine.running.dry_run import USUAL_REPLY, USUAL_THOUGHTFUL_REPLY, Forecast
+from engine.running.forecast import USUAL_REPLY, USUAL_THOUGHTFUL_REPLY, Forecast
 from engine.storage.folder import SavedRun
 
 _MOST_SUBSETS = 60
@@ -202,6 +203,9 @@ def _counts(summary: Summary) -> str:
     if usage.input_tokens or usage.output_tokens or usage.cost != 0:
         tokens = f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
         line += f" {tokens}; cost {dollars(usage.cost)}."
+    if summary.reused_since:
+        since = time.strftime("%Y-%m-%d %H:%M", time.localtime(summary.reused_since))
+        line += f" {summary.reused:,} reused, the oldest from {since}."
     return line
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from engine.cli.terminal import say
 from engine.errors import InputError
-from engine.storage.manifest import read_manifest
+from engine.storage.folder import read_manifest
 
 
 def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:

@@ -43,6 +43,9 @@ class Renaming:
             gone.update(names[ours] for ours in found)
         return {name: value for name, value in fields.items() if name not in gone} | found
 
+    def apply_within(self, fields: Mapping[str, Any]) -> Any:
+        return self.apply(fields, self._theirs, keep=True)
+
     def check(self) -> None:
         """Refuse a name that did nothing: a mistyped `id` or `subset` would go unnoticed."""
         for theirs in sorted(self._unmatched):

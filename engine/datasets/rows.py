@@ -8,6 +8,7 @@ from collections.abc import (
     AsyncIterable,
     AsyncIterator,
     Callable,
+    Collection,
     Generator,
     Iterable,
     Iterator,
@@ -44,23 +45,31 @@ _ROWS_PER_HOP = 1024
 _TEXT_PER_HOP = 2**18  # so that rows are used before they leave the processor's cache
 
 
-class Row(Struct, Generic[T], frozen=True):
+class Row(Struct, Generic[T]):
     value: T
     number: int
     """From 1, not counting blank lines."""
     origin: str
     all_text: bool = False
     """It is from a table that has no types, such as CSV."""
-    _source: str | Mapping[str, Any] = ""
-    """The whole row as it was read, in JSON or as its fields, for the run to keep."""
+    source: str | Mapping[str, Any] = ""
+    """The whole row as it was read, in JSON or as its fields."""
+    is_numbered: bool = False
+    """`name` has had to give it its number, which changes when rows are added or moved."""
 
     def name(self, written: int | float | str | None) -> str:
-        """The row's id as text, or its number if it has none. Tables turn 7 into 7.0."""
-        if type(written) is int:
-            return str(written)
-        if isinstance(written, str):
-            return (self.all_text and as_whole(written)) or written or str(self.number)
-        return str(self.number) if is_null(written) else as_whole(written)
+        """An id for the row's items: the one that is written, or else the row's number."""
+        if (name := self.written(written)) is None:
+            self.is_numbered = True
+        return name or str(self.number)
+
+    def written(self, name: int | float | str | None) -> str | None:
+        """An id as text, or `None` if it is blank. Tables turn 7 into 7.0."""
+        if type(name) is int:
+            return str(name)
+        if isinstance(name, str):
+            return (self.all_text and as_whole(name)) or name or None
+        return None if is_null(name) else as_whole(name)
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.origin}: {problem}")
@@ -79,56 +88,58 @@ def is_null(value: object) -> bool:
 class Data:
     """What `Benchmark.items` reads through. Each pass over the items gets a new one."""
 
-    def __init__(self, first_row: int = 1) -> None:
-        self._first_row = first_row
+    def __init__(
+        self,
+        columns: Columns | None = None,
+        on_skip: Callable[[Row[Any], str], None] | None = None,
+        first_row: int = 1,
+    ) -> None:
+        self.row: Row[Any] | None = None
+        """The row that was read last, which the run keeps with each item that is yielded."""
         self.revisions: dict[str, str] = {}
         self.skipped: Counter[str] = Counter()
-        self._layouts: dict[str, None] = {}
-        self._renaming: Renaming | None = None
-        self._as_released = False
-        """The rows are for a folder that release 0.1 began, and must make the same items."""
-        self._unshown: set[str] = set()
-        """What was left out of the rows for that reason."""
-        self._last_row: Row[Any] | None = None
-        """The row that `items` is at, unless it has read its data set to the end."""
-        self._on_skip: Callable[[Row[Any], str], None] | None = None
+        self.layouts: dict[str, None] = {}
+        self.renaming = Renaming(columns) if columns else None
+        self._on_skip = on_skip
+        self._first_row = first_row
 
     def skip(self, reason: str) -> None:
         """Count a row that will not become an item. The summary shows each reason's count."""
         self.skipped[reason] += 1
-        if self._on_skip and self._last_row:
-            self._on_skip(self._last_row, reason)
+        if self._on_skip and self.row:
+            self._on_skip(self.row, reason)
+
+    def aside(self) -> "Data":
+        """For a look ahead at the rows, which leaves no trace in the run."""
+        other = Data(first_row=self._first_row)
+        other.renaming = self.renaming
+        return other
+
+    def renamed(self, fields: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Apply `columns` to an object that is nested inside a row, and is a row of its own."""
+        return self.renaming.apply_within(fields) if self.renaming else fields
+
+    def note_layout(self, layout: str | None) -> None:
+        """Record how rows were understood. The summary says "The rows were read as" this."""
+        if layout:
+            self.layouts[layout] = None
 
     def rows(
         self,
         dataset: Dataset | None,
         kind: type[T],
         *,
-        split: str | None = None,
-        revision: str | None = None,
+        columns: Collection[str] = (),
+        **where: Any,
     ) -> AsyncIterator[Row[T]]:
-        """Read rows as `kind`. `split` and `revision` are a Hub set's."""
-        return self._rows(dataset, kind, split=split, revision=revision)
+        """Read rows as `kind`. If that is `dict`, `columns` lists the names that you look for.
 
-    def _found(self, layout: str | None) -> None:
-        """Record how a row was understood, for the summary to say."""
-        if layout:
-            self._layouts[layout] = None
-
-    def _rename(self, columns: Columns | None) -> None:
-        self._renaming = Renaming(columns) if columns else None
-
-    def _check_columns(self) -> None:
-        """Refuse `--columns` entries that did nothing. Call it after reading all the rows."""
-        if self._renaming:
-            self._renaming.check()
-
-    def _rows(self, dataset: Dataset | None, kind: type[T], **where: Any) -> AsyncIterator[Row[T]]:
-        """As `rows`, but it takes any field of `Location` as a keyword."""
+        The other keywords are those of `Location`, such as a Hub set's `split` and `revision`.
+        """
         if dataset is None:
             raise InputError("`dataset` is required: a file, a Hub id or an iterable of rows")
-        known, rename = where.pop("columns", None) or _fields_of(kind), None
-        if renaming := self._renaming:
+        known, rename = columns or _fields_of(kind), None
+        if renaming := self.renaming:
             rename = partial(renaming.apply, names=renaming.for_reader(known), keep=not known)
             known = (*renaming.sources, *known)
         if isinstance(dataset, str | PathLike):
@@ -148,9 +159,9 @@ class Data:
                 if location.commit:
                     self.revisions[location.name] = location.commit
                 for row in chunk:
-                    self._last_row = row
+                    self.row = row
                     yield row
-        self._last_row = None
+        self.row = None
 
     async def _given_rows(
         self, rows: Iterable[Any] | AsyncIterable[Any], kind: type[T], rename: _Rename | None
@@ -161,12 +172,12 @@ class Data:
             origin, fields = f"row {number}", source
             if rename:
                 fields = rename(_convert(fields, dict[str, Any], origin, strict=True))
-            row = Row(_convert(fields, kind, origin, strict=True), number, origin, _source=source)
-            self._last_row = row
+            value = _convert(fields, kind, origin, strict=True)
+            self.row = row = Row(value, number, origin, source=source)
             yield row
             if number % 32 == 0:
                 await anyio.lowlevel.checkpoint()
-        self._last_row = None
+        self.row = None
 
 
 def read_rows(dataset: str | PathLike[str], kind: type[T], **where: Any) -> Iterator[Row[T]]:

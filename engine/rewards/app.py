@@ -16,53 +16,48 @@ import prometheus_client
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from engine.errors import InputError, RunStopped, unknown
 from engine.rewards import openrlhf, protocol
-from engine.rewards.exchanges import Capacity, Exchange, Exchanges, JsonResponse, Refused
-from engine.rewards.job import Rewarded, RewardJob
+from engine.rewards.job import Reward, Rewarded
 from engine.rewards.metrics import Metrics
 from engine.rewards.protocol import TOKEN_VARIABLE
-from engine.running.scorer import Row
+from engine.rewards.requests import Body, Capacity, JsonResponse, Refused, unless_client_leaves
+from engine.running.scorer import Fields
 
 T = TypeVar("T")
 
-Handler = Callable[[Exchange, str, bytes], Awaitable[object]]
+Handler = Callable[[Request, str, bytes], Awaitable[object]]
 
 log = logging.getLogger("engine")
 
 _SHUTTING_DOWN = "the server is shutting down; try again"
 _CLIENT_LEFT = 499
+_LARGEST_BODIES_HELD = 16
 _SECONDS_BETWEEN_WARNINGS = 10.0
-
-
-class _Endpoint:
-    """Starlette calls an object as a plain ASGI app, and would put a function in three wrappers."""
-
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        return self._app(scope, receive, send)
 
 
 class RewardService:
     """`max_body` is in bytes, and `max_queue` in rows that are being scored or wait to be."""
 
     def __init__(
-        self, jobs: Mapping[str, RewardJob], *, token: str | None, max_body: int, max_queue: int
+        self, rewards: Mapping[str, Reward], *, token: str | None, max_body: int, max_queue: int
     ) -> None:
-        self._jobs = jobs
+        self._rewards = rewards
         self._token = token and token.encode()
-        self._exchanges = Exchanges(max_body)
+        self._max_body = max_body
+        self._bytes = Capacity(_LARGEST_BODIES_HELD * max_body, "bytes")
         self._rows = Capacity(max_queue, "rows")
-        self._metrics = Metrics(jobs, lambda: self._rows.used)
+        self._metrics = Metrics(
+            {name: each.job.control.progress for name, each in rewards.items()},
+            lambda: self._rows.used,
+        )
         self._warned_at: dict[str, float] = {}
 
     def app(self) -> Router:
         def posted(path: str, handle: Handler) -> Route:
-            return Route(path, _Endpoint(partial(self._answer, handle)), methods=["POST"])
+            return Route(path, partial(self._answer, handle), methods=["POST"])
 
         return Router(
             routes=[
@@ -74,23 +69,23 @@ class RewardService:
         )
 
     async def _health(self, request: Request) -> Response:
-        is_well = not any(job.task.is_done for job in self._jobs.values())
+        is_well = not any(each.job.task.is_done for each in self._rewards.values())
         return JsonResponse({"status": "ok" if is_well else "failed"}, 200 if is_well else 503)
 
     async def _show_metrics(self, request: Request) -> Response:
         try:
-            self._check_caller(dict(request.headers.raw))
+            self._check_caller(request)
         except Refused as refused:
             return refused.response()
         text = prometheus_client.generate_latest(self._metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
-    async def _native(self, exchange: Exchange, name: str, body: bytes) -> object:
+    async def _native(self, request: Request, name: str, body: bytes) -> object:
         asked = _decoded(body, protocol.Request)
         return protocol.Response(*await self._score(name, asked.rows, asked.deadline))
 
-    async def _openrlhf(self, exchange: Exchange, name: str, body: bytes) -> object:
-        on_failure, deadline = _number(exchange, "on_failure"), _number(exchange, "deadline")
+    async def _openrlhf(self, request: Request, name: str, body: bytes) -> object:
+        on_failure, deadline = _number(request, "on_failure"), _number(request, "deadline")
         if deadline is not None and deadline <= 0:
             raise InputError("`deadline` in the address must be a positive number of seconds")
         rows = _decoded(body, openrlhf.Request).rows()
@@ -104,22 +99,23 @@ class RewardService:
             )
         return openrlhf.reply(rewards, on_failure)
 
-    async def _answer(self, handle: Handler, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange, name = Exchange(self._exchanges, scope, receive), scope["path_params"]["name"]
-        response = await self._respond(handle, exchange, name)
+    async def _answer(self, handle: Handler, request: Request) -> ASGIApp:
+        began, name = monotonic(), request.path_params["name"]
+        with (body := Body(request, self._max_body, self._bytes)):
+            response = await self._respond(handle, request, name, body)
         # Only known names become labels, or callers could make the metrics grow without end.
-        self._metrics.requests[name if name in self._jobs else "", response.status_code] += 1
+        self._metrics.requests[name if name in self._rewards else "", response.status_code] += 1
         if response.status_code == 200:
-            self._metrics.latency[name].observe(monotonic() - exchange.began)
-        await exchange.reply(response, send)
+            self._metrics.latency[name].observe(monotonic() - began)
+        return response if body.is_whole else lambda _, __, send: body.refuse(response, send)
 
-    async def _respond(self, handle: Handler, exchange: Exchange, name: str) -> Response:
+    async def _respond(self, handle: Handler, request: Request, name: str, body: Body) -> Response:
         try:
-            self._check_caller(exchange.headers)
-            if name not in self._jobs:
-                raise Refused("not_found", str(unknown("reward", name[:80], self._jobs)))
-            with exchange:
-                return JsonResponse(await handle(exchange, name, await exchange.body()))
+            self._check_caller(request)
+            if name not in self._rewards:
+                raise Refused("not_found", str(unknown("reward", name[:80], self._rewards)))
+            work = handle(request, name, await body.read())
+            return JsonResponse(await unless_client_leaves(request, work))
         except ClientDisconnect:
             return Response(status_code=_CLIENT_LEFT)
         except asyncio.CancelledError:  # from uvicorn, which would answer 500 and log a traceback
@@ -127,14 +123,15 @@ class RewardService:
         except InputError as error:
             return Refused("bad_input", str(error)).response()
         except RunStopped as error:
-            if self._jobs[name].is_closed:
+            if self._rewards[name].job.is_closed:
                 return Refused("busy", _SHUTTING_DOWN).response()
             self._warn(name, f"stopped: {error}")
             return Refused("stopped", str(error)).response()
         except Refused as refused:
             return refused.response()
 
-    def _check_caller(self, headers: Mapping[bytes, bytes]) -> None:
+    def _check_caller(self, request: Request) -> None:
+        headers = dict(request.headers.raw)
         if self._token:
             given = _token_in(headers.get(b"authorization", b""))
             if not hmac.compare_digest(given, self._token):
@@ -142,12 +139,12 @@ class RewardService:
         elif b"origin" in headers:  # any page that the user opens can reach loopback
             raise Refused("unauthorized", f"web pages need a token: set {TOKEN_VARIABLE}")
 
-    async def _score(self, name: str, rows: Sequence[Row], deadline: float | None) -> Rewarded:
+    async def _score(self, name: str, rows: Sequence[Fields], deadline: float | None) -> Rewarded:
         if len(rows) > (most := self._rows.limit):
             raise Refused("too_large", f"a request has at most {most:,} rows (--max-queue)")
         self._rows.take(len(rows))
         try:
-            rewarded = await self._jobs[name].rewards(rows, deadline)
+            rewarded = await self._rewards[name].rewards(rows, deadline)
         finally:
             self._rows.release(len(rows))
         self._count(name, rewarded)
@@ -177,9 +174,9 @@ def _token_in(authorization: bytes) -> bytes:
         return b""
 
 
-def _number(exchange: Exchange, name: str) -> float | None:
+def _number(request: Request, name: str) -> float | None:
     try:
-        written = exchange.parameter(name)
+        written = request.query_params.get(name)
         return None if written is None else msgspec.json.decode(written, type=float)
     except msgspec.DecodeError:
         raise InputError(f"`{name}` in the address must be a number, such as 0.5") from None

@@ -18,7 +18,7 @@ from engine.datasets.rows import as_json_values
 from engine.errors import InputError, RunStopped
 from engine.rewards.job import Rewarded
 from engine.rewards.protocol import TOKEN_VARIABLE, Refusal, Response
-from engine.running.scorer import Row
+from engine.running.scorer import Fields
 from engine.tasks import gather
 from engine.text import without_credentials
 from engine.threads import in_thread
@@ -71,7 +71,7 @@ class RewardClient:
             self._headers["authorization"] = f"Bearer {token}"
         self._has_answered = False
 
-    async def rewards(self, rows: Sequence[Row], deadline: float | None) -> Rewarded:
+    async def rewards(self, rows: Sequence[Fields], deadline: float | None) -> Rewarded:
         ends_at = anyio.current_time() + (deadline or _NO_DEADLINE)
         places = anyio.Semaphore(_REQUESTS_PER_CALL)
 
@@ -136,7 +136,7 @@ async def open_client(url: str) -> AsyncIterator[RewardClient]:
         await transport.aclose()
 
 
-def _in_parts(rows: Sequence[Row]) -> Iterator[_Part]:
+def _in_parts(rows: Sequence[Fields]) -> Iterator[_Part]:
     part, size = _Part([], 0), 0
     for offset, row in enumerate(rows):
         encoded = _encoded(as_json_values(row), offset + 1)
@@ -150,7 +150,7 @@ def _in_parts(rows: Sequence[Row]) -> Iterator[_Part]:
         yield part
 
 
-def _encoded(row: Row, number: int) -> bytes:
+def _encoded(row: Fields, number: int) -> bytes:
     """A response that JSON cannot hold goes as null, so that it fails and training goes on."""
     with suppress(UnicodeError):
         return _encode(row)

@@ -15,21 +15,21 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from engine.rewards.job import RewardJob
+from engine.api.records import Progress
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
-_COUNTERS: Mapping[str, tuple[str, Callable[[RewardJob], float]]] = {
+_COUNTERS: Mapping[str, tuple[str, Callable[[Progress], float]]] = {
     "calls": (
         "Calls that a model answered.",
-        lambda job: job.folder.calls_made if job.folder else 0,
+        lambda progress: progress._calls,
     ),
-    "retries": ("Attempts that were repeated.", lambda job: job.control.progress.retries),
-    "throttled": ("Attempts refused for their rate.", lambda job: job.control.progress.throttled),
-    "tokens": ("Tokens of the rows evaluated.", lambda job: job.control.progress.tokens),
+    "retries": ("Attempts that were repeated.", lambda progress: progress.retries),
+    "throttled": ("Attempts refused for their rate.", lambda progress: progress.throttled),
+    "tokens": ("Tokens of the rows evaluated.", lambda progress: progress.tokens),
     "cost_dollars": (
         "What the calls cost, where a price is known.",
-        lambda job: job.folder.dollars if job.folder else 0,
+        lambda progress: progress._dollars,
     ),
 }
 
@@ -51,14 +51,14 @@ class _Latencies:
 class Metrics(Collector):
     """Counts are plain numbers until they are asked for, as the library's own take a lock."""
 
-    def __init__(self, jobs: Mapping[str, RewardJob], queued: Callable[[], int]) -> None:
-        self._jobs = jobs
+    def __init__(self, counters: Mapping[str, Progress], queued: Callable[[], int]) -> None:
+        self._counters = counters
         self._queued = queued
         self.requests = Counter[tuple[str, int]]()
         """By reward and status."""
         self.rows = Counter[tuple[str, str]]()
         """By reward and outcome."""
-        self.latency = {name: _Latencies() for name in jobs}
+        self.latency = {name: _Latencies() for name in counters}
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -76,14 +76,14 @@ class Metrics(Collector):
         yield latency
         for name, (meaning, read) in _COUNTERS.items():
             family = CounterMetricFamily(f"engine_{name}", meaning, labels=["reward"])
-            for reward, job in self._jobs.items():
-                family.add_metric([reward], read(job))
+            for reward, progress in self._counters.items():
+                family.add_metric([reward], read(progress))
             yield family
         in_flight = GaugeMetricFamily(
             "engine_calls_in_flight", "Calls that await a reply.", labels=["reward"]
         )
-        for reward, job in self._jobs.items():
-            in_flight.add_metric([reward], job.control.progress.in_flight)
+        for reward, progress in self._counters.items():
+            in_flight.add_metric([reward], progress.in_flight)
         yield in_flight
         yield GaugeMetricFamily("engine_queued_rows", "Rows not yet answered.", self._queued())
 

@@ -16,13 +16,14 @@ from engine.api.benchmark import Benchmark
 from engine.core import Engine, resources_of
 from engine.errors import EngineError, RunStopped
 from engine.rewards.client import open_client
-from engine.rewards.job import Rewarded, RewardJob
-from engine.running.scorer import Row
+from engine.rewards.job import Reward, Rewarded
+from engine.running.scorer import Fields
 from engine.tasks import BackgroundTask, Notifier
+from engine.threads import is_our_thread, mark_as_ours
 
 
 class _Source(Protocol):
-    async def rewards(self, rows: Sequence[Row], deadline: float | None) -> Rewarded: ...
+    async def rewards(self, rows: Sequence[Fields], deadline: float | None) -> Rewarded: ...
 
 
 class RewardThread:
@@ -49,7 +50,7 @@ class RewardThread:
             self.close()
         return self._process == os.getpid() and not self._failure
 
-    def submit(self, rows: Sequence[Row], deadline: float | None) -> Future[Rewarded]:
+    def submit(self, rows: Sequence[Fields], deadline: float | None) -> Future[Rewarded]:
         """Cancelling the future cancels the work."""
         # In a context of its own: the caller's may name another engine's threads.
         call = self._call(rows, deadline)
@@ -59,12 +60,13 @@ class RewardThread:
         if self._process == os.getpid():
             self._loop.call_soon_threadsafe(self._begin_closing)
             # The collector may call this from any thread, and ours would wait for themselves.
-            if not threading.current_thread().name.startswith(("engine-reward", "AnyIO")):
+            if not is_our_thread():
                 self._thread.join()
 
     # What follows runs in the thread.
 
     def _main(self) -> None:
+        mark_as_ours()
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
             runner.run(self._keep_open())
 
@@ -91,15 +93,15 @@ class RewardThread:
         resources = resources_of(await stack.enter_async_context(Engine(**self._engine)))
         if isinstance(self._wanted, str):
             return await stack.enter_async_context(open_client(self._wanted))
-        job = RewardJob(self._wanted, resources, self._out)
-        await job.start()  # the engine ends it, and gives its calls in flight time to come back
-        return job
+        reward = Reward(self._wanted, resources, self._out)
+        await reward.job.start()  # the engine ends it, and lets its calls in flight come back
+        return reward
 
     def _begin_closing(self) -> None:
         self._is_closing = True
         self._changed.notify()
 
-    async def _call(self, rows: Sequence[Row], deadline: float | None) -> Rewarded:
+    async def _call(self, rows: Sequence[Fields], deadline: float | None) -> Rewarded:
         try:
             return await (await self._opened()).rewards(rows, deadline)
         except asyncio.CancelledError:

@@ -1,12 +1,12 @@
 """Lets the runs that grade one model's answers pay for each answer once, and grade the same one."""
 
 import logging
-import math
 import os
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,13 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.api.models import ChatRequest, Completion
-from engine.calls.members import ANSWERING_CAP, Member, family_of
+from engine.calls.members import Member, family_of
 from engine.calls.senders import Record, Sender
 from engine.errors import InputError
-from engine.storage.folder import Folder, SavedRun
-from engine.storage.journal import Call, index_calls
+from engine.storage.calls import CALLS, Call, Claim
+from engine.storage.folder import SavedRun, Store, is_run, read_manifest
 from engine.storage.log import Index, Log
-from engine.storage.manifest import Manifest, read_manifest
+from engine.storage.manifest import Manifest
 from engine.threads import in_thread
 
 log = logging.getLogger("engine")
@@ -53,10 +53,10 @@ class SharedAnswers:
             if folder not in self._read:
                 await self._take_in(folder)
 
-    async def expect_batches(self, folder: Folder, stack: ExitStack) -> None:
+    async def expect_batches(self, folder: Store, stack: ExitStack) -> None:
         """No answer is asked for until the folder's open batches, which may have it, are in."""
-        batches = await in_thread(folder.open_batches) if self._read else []
-        if any(batch.model == folder.manifest.models[-1] for batch in batches):
+        batches = await in_thread(folder.calls.open_batches) if self._read else []
+        if folder.path and any(batch.model == folder.manifest.models[-1] for batch in batches):
             self._awaited[folder.path] = anyio.Event()
             stack.callback(self._stop_waiting, folder.path)
 
@@ -86,7 +86,8 @@ class SharedAnswers:
         """After `None`, the caller asks for the answer, and must then call `_release`."""
         while event := self._asking.get(key) or next(iter(self._awaited.values()), None):
             await event.wait()
-        if (call := self._index.get(key)) and call.reply and _suits(call, call.reply, cap):
+        self._index.catch_up()
+        if (call := self._index.get(key)) and call.suits(cap):
             return call.reply
         self._asking[key] = anyio.Event()
         return None
@@ -95,9 +96,7 @@ class SharedAnswers:
         self._asking.pop(key).set()
 
     def _add(self, call: Call) -> None:
-        index, start = self._index, self._log.size
         self._log.append(call)
-        index.extend([(call.key, start, self._log.size - start)])
 
     @cached_property
     def _log(self) -> Log:
@@ -105,7 +104,7 @@ class SharedAnswers:
 
     @cached_property
     def _index(self) -> Index[Call]:
-        return self._open.enter_context(closing(index_calls(self._log)))
+        return self._open.enter_context(closing(Index(self._log, Call, Claim, attrgetter("key"))))
 
     def _earlier_runs(self, member: Member, manifest: Manifest, out: Path) -> list[Path]:
         """Those that asked this model the same, oldest first, if their answers can stand in.
@@ -133,7 +132,7 @@ class SharedAnswers:
                 latest,
             )
             return list(found)
-        if not (out / "run.json").exists():
+        if not is_run(out):
             log.info("Asking for new answers. To grade the earlier ones, add --reuse %s.", latest)
         return []
 
@@ -151,12 +150,12 @@ class _Sharing:
         answers, member, cap = self._answers, self._member, request.max_tokens
         shared = _shared_key(key, member.endpoint, member.options.seed)
         if reply := await answers._take_or_claim(shared, cap):
-            record(reply := replace(reply, usage=replace(reply.usage, cost=0.0)))
-            return reply
+            return record(replace(reply, usage=replace(reply.usage, cost=0.0)))
 
-        def record_for_all(reply: Completion) -> None:
-            record(reply)
+        def record_for_all(reply: Completion) -> Completion:
+            reply = record(reply)
             answers._add(Call(shared, member.name, member.endpoint, reply=reply, max_tokens=cap))
+            return reply
 
         try:
             return await self._sender.send(key, request, record_for_all)
@@ -166,25 +165,20 @@ class _Sharing:
 
 def _is_shared(member: Member) -> bool:
     """Two of a caller's own objects may have one name, and so share nothing."""
-    return member.cap_option == ANSWERING_CAP and not member.own
+    return bool(member.prefix) and not member.own
 
 
 def _shared_key(key: str, endpoint: str, seed: object) -> str:
     return f"{key} {seed} {endpoint}"
 
 
-def _suits(call: Call, reply: Completion, cap: int | None) -> bool:
-    """Whether the reply is one that a request with this cap could have had."""
-    tokens = reply.usage.output_tokens
-    fits = reply.finish != "length" and tokens <= (cap or math.inf)
-    return fits or (call.max_tokens or tokens) == cap
-
-
 def _answers_in(folder: Path) -> Generator[Call, None, None]:
     """A folder that cannot be read is left for its own run to complain of."""
     with suppress(InputError, OSError), SavedRun(folder) as saved:
         manifest = saved.manifest
-        for call in saved.scan_calls() if manifest.options.get("generate") else ():
+        if manifest.responder:
+            saved.calls.index()
+        for call in saved.calls.with_present_keys():
             if call.model in manifest.models[-1:]:
                 key = _shared_key(call.key, call.endpoint, manifest.options.get("seed"))
                 yield replace(call, key=key)
@@ -193,7 +187,7 @@ def _answers_in(folder: Path) -> Generator[Call, None, None]:
 def _runs_in(parent: Path) -> Iterable[tuple[Path, Manifest]]:
     """This user's runs that have made calls, by the time of their last."""
     found = []
-    for calls in parent.glob("*/calls.jsonl"):
+    for calls in parent.glob(f"*/{CALLS}"):
         with suppress(InputError, OSError):
             if (status := calls.stat()).st_size and status.st_uid == os.getuid():
                 found.append((status.st_mtime_ns, calls.parent, read_manifest(calls.parent)))
@@ -202,7 +196,9 @@ def _runs_in(parent: Path) -> Iterable[tuple[Path, Manifest]]:
 
 def _answering(manifest: Manifest) -> dict[str, Any]:
     """What decides the answers."""
-    own = {name: each for name, each in manifest.identity.items() if name.startswith("generate")}
+    prefix = (manifest.responder or "\0").rstrip("_")
+    own = {name: each for name, each in manifest.identity.items() if name.startswith(prefix)}
+    own.pop(f"{prefix}_max_tokens", None)
     return own | {name: manifest.options.get(name) for name in ("dataset", "seed")}
 
 

@@ -1,230 +1,226 @@
-"""Opens the models, sandbox and CPU pool that a benchmark declares, for every kind of run."""
+"""One item's ports. Each call is replayed if its reply is saved, and else is made and saved."""
 
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
-from typing import Any
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
-from engine.api.benchmark import Needs
-from engine.api.chat_benchmark import ChatBenchmark
-from engine.api.models import ChatModel, ChatRequest, Completion, Message
-from engine.api.options import inherited, label
-from engine.api.sandbox import SandboxSpec
-from engine.calls.batches import open_batch_sender
+import msgspec
+from msgspec.structs import replace
+
+from engine.api.extra_body import merged
+from engine.api.models import (
+    Assessment,
+    ChatRequest,
+    Completion,
+    Conversations,
+    Message,
+    RewardModel,
+)
+from engine.api.options import label
+from engine.api.ports import Ports
+from engine.api.records import FREE, ItemHeader
+from engine.api.sandbox import Sandbox
 from engine.calls.billing import BudgetReached
-from engine.calls.control import Interrupted, ServerAway
-from engine.calls.http import connect
-from engine.calls.members import Member, has_reward_server
-from engine.calls.replicas import Replica
-from engine.calls.senders import LocalSender, OwnModel, Record, RetryingSender, Sender
-from engine.errors import ItemError, RunStopped
-from engine.running.answers import SharedAnswers
-from engine.running.evaluation import Evaluator, LocalEvaluator, OpenChat, OpenPorts
-from engine.running.replies import RepliesUnusable, ReplyReader
-from engine.running.resources import Resources
-from engine.running.setup import LoadedModels, RunContext
-from engine.scheduling.cpu import CpuQueue, open_cpu_queue
-from engine.scheduling.limiter import ModelQuota, RateLimiter
-from engine.scheduling.processes import open_process_pool
-from engine.storage.journal import Call, Journal
-from engine.storage.log import Index
+from engine.calls.caps import with_default_cap
+from engine.calls.control import Traffic, item_traffic
+from engine.errors import InputError, ItemError, RequestRefused, RunStopped
+from engine.running.context import Context, OpenChat, Services
+from engine.running.replies import with_true_finish
+from engine.storage.calls import Asked, Call, content_of, key_of
+from engine.storage.kept import KeptRequest
+from engine.tasks import awaitable, gather
 
-_LEAVE_MODELS_WORKING = (Interrupted, BudgetReached, ServerAway, RepliesUnusable)
+T = TypeVar("T")
+
+_CAP_ON_A_SHORT_BUDGET = 2048
 
 
-class PortBuilder:
-    """Builds ports that can only replay. A subclass says what answers the calls that are new."""
+class ItemPorts(Ports):
+    """`calls` holds the item's replies by their keys, and may come from an earlier try of it."""
 
-    _answers: SharedAnswers | None = None
+    __slots__ = (
+        *("_calls", "_context", "_item", "_services", "_times", "has_asked", "replayed_at"),
+        *("requests", "stopped", "traffic", "usage", "was_refused"),
+    )
 
     def __init__(
-        self, needs: Needs, members: Sequence[Member], resources: Resources, planned: int | None
+        self, context: Context, services: Services, item: ItemHeader, calls: dict[str, Call]
     ) -> None:
-        self._needs = needs
-        self._members = members
-        self._resources = resources
-        self._planned = planned
+        self._context, self._services, self._item, self._calls = context, services, item, calls
+        self.traffic = Traffic()
+        self.has_asked = False
+        """A call was not replayed."""
+        self.stopped: RunStopped | None = None
+        self.start_again()
 
-    @asynccontextmanager
-    async def open(
-        self, journal: Journal, reusable: Index[Call] | None = None
-    ) -> AsyncIterator[OpenPorts]:
-        needs, opened = self._needs, OpenPorts(journal=journal, reusable=reusable)
-        async with AsyncExitStack() as self._stack:
-            opened.chat = [
-                OpenChat(
-                    member.name,
-                    member.endpoint,
-                    self._sharing(await self._chat(number, member), member),
-                    self._reader(member, journal),
-                    member.caps,
-                    member.extra_body,
-                    member.variant,
-                )
-                for number, member in enumerate(self._members)
-            ]
-            opened.is_reward_served = has_reward_server(needs, self._members)
-            if needs.reward is not None and not opened.is_reward_served:
-                opened.reward_name, opened.reward = label(needs.reward), await self._reward()
-            if needs.sandbox:
-                opened.sandbox = await self._sandbox()
-            if needs.compute:
-                opened.cpu = await self._cpu()
-            ports = [
-                *(chat.sender for chat in opened.chat),
-                opened.reward,
-                opened.sandbox,
-                opened.cpu,
-            ]
-            opened.concurrency = max(1, *(getattr(port, "in_hand", 0) for port in ports))
-            yield opened
+    def start_again(self) -> None:
+        """Have the item's next calls count as its first ones, and so be replayed."""
+        self._times: dict[str, int] = {}
+        self.requests: list[KeptRequest] = []
+        self.usage = FREE
+        self.replayed_at = 0.0
+        """When the latest of the replayed replies came."""
+        self.was_refused = False
 
-    async def _chat(self, number: int, member: Member) -> Sender:
-        return _Unavailable()
-
-    def _sharing(self, sender: Sender, member: Member) -> Sender:
-        return self._answers.around(sender, member) if self._answers else sender
-
-    def _reader(self, member: Member, journal: Journal) -> ReplyReader:
-        return ReplyReader(member, journal)
-
-    async def _reward(self) -> Any:
-        return _Unavailable()
-
-    async def _sandbox(self) -> Any:
-        return _Unavailable()
-
-    async def _cpu(self) -> CpuQueue | None:
-        enter = self._stack.enter_async_context
-        processes = await enter(self._resources.shared.use("processes", open_process_pool))
-        return await enter(open_cpu_queue(processes, self._planned))
-
-
-class LivePortBuilder(PortBuilder):
-    """Builds ports that call real models and start real containers."""
-
-    def __init__(self, context: RunContext) -> None:
-        self._context = context
-        self._answers = context.answers
-        self._setup = setup = context.setup
-        self._models: LoadedModels | None = None
-        super().__init__(
-            setup.needs, setup.members, setup.resources, context.control.progress.planned
-        )
-
-    async def _chat(self, number: int, member: Member) -> Sender:
-        context = self._context
-        if member.local and member.own:
-            return LocalSender(member.own)
-        if member.local:
-            return LocalSender((await self._loaded_models()).chat[number])
-        if member.options.batch:
-            batches = open_batch_sender(
-                member,
-                context.billing(member),
-                context.journal,
-                context.control,
-                samples=self._stops_early,
-            )
-            return await self._stack.enter_async_context(batches)
-        return await self._with_retries(number, member)
-
-    def _reader(self, member: Member, journal: Journal) -> ReplyReader:
-        return ReplyReader(member, journal, self._context.control, stops=self._stops_early)
+    async def complete(self, request: ChatRequest, member: int = 0) -> Completion:
+        chat = declared(self._services.chat or None, "chat=[…]")[member]
+        sent = with_default_cap(request)
+        asked = self._ask(chat.known_as, request, sent.max_tokens)
+        call = self._saved(asked, chat, sent)
+        if self._context.store.requests:
+            key = call.key if call else asked.key
+            self.requests.append(KeptRequest.of(key, chat.member.name, sent))
+        try:
+            reply = call.reply if call else await self._send(chat, asked.key, sent)
+        except RunStopped as stopped:
+            self.stopped = stopped
+            raise
+        except RequestRefused:
+            self.was_refused = True
+            raise
+        assert reply
+        self.usage = reply.usage if self.usage is FREE else self.usage + reply.usage
+        return await chat.reader.read(sent, reply, is_new=not call)
 
     @property
-    def _stops_early(self) -> bool:
-        """Whether the run stops if most of its first replies are cut off or empty."""
-        is_allowed = inherited(self._setup.options, ChatBenchmark, "allow_truncated")
-        return self._context.is_command and not is_allowed
+    def cheapest_first(self) -> Sequence[int]:
+        plan = self._context.plan
+        return plan.manifest.cheapest_first or range(len(plan.needs.chat))
 
-    async def _reward(self) -> Any:
-        if isinstance(self._needs.reward, str):
-            return (await self._loaded_models()).reward
-        return self._needs.reward
+    async def assess(self, conversations: Conversations) -> Assessment:
+        plan = self._context.plan
+        if plan.is_reward_served:
+            # The cap is for budgets and limits on tokens, which would else allow for a reply.
+            requests = [ChatRequest(messages, max_tokens=1) for messages in conversations]
+            return _joined(await gather([self.complete(request, -1) for request in requests]))
+        model, name = declared(self._services.reward, "reward=…"), label(plan.needs.reward)
+        asked = self._ask(name + plan.manifest.weights.get(name, ""), conversations, None)
+        if (call := self._saved(asked)) and call.scores is not None:
+            return Assessment(call.scores, call.detail)
+        self.has_asked = True
+        try:
+            found = await assess_with(model, conversations)
+        except RunStopped as stopped:
+            self.stopped = stopped
+            raise
+        if not all(map(math.isfinite, found.scores)):
+            raise ItemError(f"{name} gave a score that is not a number: {found.scores}")
+        self._save(asked.key, name, "local", scores=found.scores, detail=found.detail)
+        return found
 
-    async def _sandbox(self) -> Any:
-        assert self._setup.sandbox
-        spec = SandboxSpec(
-            slots=self._stack.enter_context(self._resources.containers.share()),
-            gpus=self._resources.gpus,
-            held_gpus=self._models.gpus if self._models else (),
-            settings={**self._needs.settings, **self._needs.hardware},
-            shared=self._resources.shared.use,
+    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
+        return await declared(self._services.cpu, "compute=True").compute(function, *arguments)
+
+    @property
+    def sandbox(self) -> Sandbox:
+        return declared(self._services.sandbox, 'sandbox="docker"')
+
+    def _ask(self, model: str, request: object, cap: int | None) -> Asked:
+        content = content_of(model, request)
+        ordinal = self._times[content] = self._times.get(content, -1) + 1
+        return Asked(key_of(content, self._item, ordinal), self._item, model, request, ordinal, cap)
+
+    def _saved(
+        self, asked: Asked, chat: OpenChat | None = None, sent: ChatRequest | None = None
+    ) -> Call | None:
+        """The reply that this run has, or else the one in the run that it reuses."""
+        store, reusable = self._context.store, self._context.reusable
+        if not (self._calls or store.calls or reusable):
+            return None
+
+        def suits(call: Call) -> bool:
+            is_whole = chat and sent and chat.reader.is_whole(sent, call)
+            return call.suits(asked.cap) and bool(is_whole or not chat)
+
+        call = self._calls.get(asked.key)
+        if not (call and suits(call)):
+            call = store.calls.find(asked, suits, store.results.is_selected)
+        if not call and reusable and chat:
+            addresses = set(chat.member.endpoint.split())
+            call = reusable.find(
+                asked,
+                lambda call: suits(call) and not addresses.isdisjoint(call.endpoint.split()),
+                store.results.is_selected,
+            )
+            if call and call.reply:
+                free = replace(call.reply, usage=replace(call.reply.usage, cost=0.0))
+                names = asked.key, call.model, chat.member.endpoint
+                call = self._save(*names, call.at, reply=free, max_tokens=call.max_tokens)
+        if call:
+            self.replayed_at = max(self.replayed_at, call.at or 0.0)
+        return call
+
+    async def _send(self, chat: OpenChat, key: str, request: ChatRequest) -> Completion:
+        self.has_asked = True
+        item_traffic.set(self.traffic)
+        try:
+            return await self._send_once(chat, key, request)
+        except BudgetReached:
+            # A budget with no room for a default cap may have some for the replies so far.
+            cut_off = self._context.store.calls.get(key)
+            longest = max(chat.reader.longest, (cut_off and cut_off.max_tokens) or 0)
+            smaller = max(_CAP_ON_A_SHORT_BUDGET, 2 * longest)
+            if "max_tokens" not in request.optional or smaller >= (request.max_tokens or 0):
+                raise
+            reply = await self._send_once(chat, key, replace(request, max_tokens=smaller))
+            if reply.finish == "length":  # a larger budget will ask again
+                raise
+            return reply
+
+    async def _send_once(self, chat: OpenChat, key: str, request: ChatRequest) -> Completion:
+        record = partial(self._record, chat, key, request.max_tokens)
+        if extra := chat.member.extra_body:
+            request = replace(request, extra_body=merged(request.extra_body or {}, extra))
+        with chat.reader:
+            return await chat.sender.send(key, request, record)
+
+    def _record(self, chat: OpenChat, key: str, cap: int | None, reply: Completion) -> Completion:
+        member, reply = chat.member, with_true_finish(reply, cap)
+        self._save(key, member.name, member.endpoint, reply=reply, max_tokens=cap)
+        return reply
+
+    def _save(
+        self, key: str, model: str, endpoint: str, at: float | None = None, **answer: Any
+    ) -> Call:
+        item = self._item
+        call = self._calls[key] = Call(
+            key, model, endpoint, item.id, item.attempt, input=item.input, at=at or now(), **answer
         )
-        return await self._stack.enter_async_context(self._setup.sandbox(spec))
-
-    async def _connect(self, number: int, member: Member, replica: int) -> ChatModel:
-        if member.own:
-            return OwnModel(member.own, member.options.timeout)
-        api = member.apis[replica]
-        transport = await self._stack.enter_async_context(self._resources.transport(api))
-        return connect(api, transport, self._quota(member, replica), member.options.timeout)
-
-    async def _with_retries(self, number: int, member: Member) -> RetryingSender:
-        context, options = self._context, member.options
-        wait = inherited(options, ChatBenchmark, "wait_for_server")
-        replicas = [
-            Replica(
-                member.address(replica),
-                await self._connect(number, member, replica),
-                self._limiter(member, replica),
-                self._resources.wait_for_server if wait is None else wait,
-            )
-            for replica in range(1 + len(member.replicas))
-        ]
-        billing = context.billing(member)
-        return RetryingSender(member.name, replicas, billing, context.control, options.max_retries)
-
-    def _limiter(self, member: Member, replica: int) -> RateLimiter:
-        resources, options = self._resources, member.options
-        limits = [resources.limits(member.address(replica), None, options.rpm, options.tpm)]
-        if own := resources.providers.get(member.provider):
-            limits.append(resources.limits(member.provider, own.n_concurrent, own.rpm, own.tpm))
-        quota = self._quota(member, replica)
-        return RateLimiter(quota, limits, self._context.share, options.timeout)
-
-    def _quota(self, member: Member, replica: int) -> ModelQuota:
-        return self._resources.quotas[member.address(replica), member.name]
-
-    async def _loaded_models(self) -> LoadedModels:
-        if self._models is None:
-            setup, control = self._setup, self._context.control
-            models = self._resources.shared.use(
-                setup.models_key, setup.load_models, gpus=setup.gpus, on_failure=control.stop
-            )
-            self._models = await self._stack.enter_async_context(models)
-            self._stack.callback(self._release_models)
-        return self._models
-
-    def _release_models(self) -> None:
-        """A model whose process has died stops its run, and must not be given to the next one."""
-        self._models = None
-        cause = self._context.control.cause
-        if isinstance(cause, RunStopped) and not isinstance(cause, _LEAVE_MODELS_WORKING):
-            self._resources.shared.discard(self._setup.models_key)
+        self._context.store.calls.add(call)
+        self._context.control.progress._add_call(call.reply.usage.cost if call.reply else None)
+        return call
 
 
-class _Unavailable:
-    async def send(self, key: str, request: ChatRequest, record: Record) -> Completion:
-        raise ItemError("there is no saved reply")
-
-    async def score(self, messages: Sequence[Message]) -> float:
-        raise ItemError("there is no saved score")
-
-    def container(self, spec: object) -> Any:
-        raise ItemError("no container is started")
-
-    image = container
+def now() -> float:
+    """The time in milliseconds, rounded up. Rounding to digits would go by way of text."""
+    return math.ceil(time.time() * 1000) / 1000
 
 
-@asynccontextmanager
-async def open_evaluator(context: RunContext) -> AsyncIterator[Evaluator]:
-    """Open a live run's ports, here or on its cluster, and set how many items it has at a time."""
-    setup = context.setup
-    if setup.cluster:
-        async with setup.cluster.evaluator(context) as evaluator:
-            yield evaluator
+async def assess_with(model: Any, conversations: Conversations) -> Assessment:
+    if together := getattr(model, "score_together", None):
+        found = await awaitable(together(conversations), "score_together")
     else:
-        async with LivePortBuilder(context).open(context.journal, context.reusable) as opened:
-            context.control.tasks.size = max(opened.concurrency, setup.resources.requests.capacity)
-            yield LocalEvaluator(setup.benchmark, opened)
+        found = await gather([_score(model, messages) for messages in conversations])
+    return found if isinstance(found, Assessment) else Assessment(list(map(float, found)))
+
+
+def declared(port: T | None, need: str) -> T:
+    if port is None:
+        raise InputError(f"to use this port, the benchmark's `needs` must return Needs({need})")
+    return port
+
+
+def _joined(replies: Sequence[Completion]) -> Assessment:
+    """A reward server's replies, each of which is the assessment of one conversation."""
+    try:
+        parts = [msgspec.json.decode(reply.text, type=Assessment) for reply in replies]
+    except msgspec.DecodeError:
+        raise ItemError("the reward server gave no score") from None
+    detail = {name: value for part in parts for name, value in part.detail.items()}
+    return Assessment([score for part in parts for score in part.scores], detail)
+
+
+async def _score(model: RewardModel, messages: Sequence[Message]) -> float:
+    return await awaitable(model.score(messages), "score")

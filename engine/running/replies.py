@@ -13,8 +13,9 @@ from engine.calls.control import RunControl
 from engine.calls.members import Member
 from engine.calls.senders import characters_in
 from engine.errors import RunStopped
-from engine.storage.folder import Folder
-from engine.storage.journal import Journal
+from engine.storage.calls import Call
+from engine.storage.folder import Store
+from engine.storage.manifest import Observed
 
 log = logging.getLogger("engine")
 
@@ -37,7 +38,7 @@ class RepliesUnusable(RunStopped):
 
 
 class ReplyReader:
-    """Reads one model's replies in one run. What it finds out is kept in the journal.
+    """Reads one model's replies in one run. What it finds out is kept in the manifest.
 
     Without `control` the replies are replays, and nothing waits or stops. With `stops`, the run
     is stopped, and not only warned, when most early replies are of no use.
@@ -46,7 +47,7 @@ class ReplyReader:
     def __init__(
         self,
         member: Member,
-        journal: Journal,
+        store: Store,
         control: RunControl | None = None,
         *,
         stops: bool = False,
@@ -55,11 +56,11 @@ class ReplyReader:
         """The most tokens that a reply has had."""
         self._awaited = 0
         self._member = member
-        self._journal = journal
+        self._store = store
         self._control = control
         self._stops = stops
-        self._observed = journal.observed(member.name)
-        self._end = member.reasoning_end
+        self._observed = store.manifest.observed.setdefault(member.name, Observed())
+        self._end = member.options.reasoning_marker
         self._seen = self._new = self._ended = self._only_closed = self._in_doubt = 0
         self._lost = Counter[str]()
         self._has_taken_a_cut_reply = False
@@ -78,6 +79,8 @@ class ReplyReader:
     async def read(self, request: ChatRequest, reply: Completion, *, is_new: bool) -> Completion:
         """The reply, with an `answer` and a `finish` that allow for the prompt and the model."""
         self._seen += 1
+        if reply.dropped:
+            self._note_dropped(reply.dropped)
         self.longest = max(self.longest, reply.usage.output_tokens)
         found = plain = split_reply(reply)
         if self._end or plain.answer != reply.text:
@@ -95,9 +98,19 @@ class ReplyReader:
         self._look_for_trouble(request, reply, answer)
         return reply if answer == plain.answer else with_answer(reply, answer)
 
-    def ends_in_reasoning(self, request: ChatRequest, reply: Completion) -> bool:
-        found = split_reply(reply, self._end, _prompt(request))
-        return found.opened and not found.closed
+    def is_whole(self, request: ChatRequest, call: Call) -> bool:
+        """False if a saved reply ends inside its reasoning, and the request has a higher limit."""
+        if not call.reply or (call.max_tokens or 0) >= (request.max_tokens or 0):
+            return True
+        found = split_reply(call.reply, self._end, _prompt(request))
+        is_at_cap = with_true_finish(call.reply, call.max_tokens) is not call.reply
+        return not (is_at_cap or (found.opened and not found.closed))
+
+    def _note_dropped(self, parameters: tuple[str, ...]) -> None:
+        known = self._store.manifest.dropped.setdefault(self._member.name, [])
+        if not set(parameters).issubset(known):
+            known[:] = sorted({*known, *parameters})
+            self._store.save_manifest()
 
     def _is_meant_to_be_cut(self, request: ChatRequest) -> bool:
         """As when a benchmark asks for one token, to read its probabilities."""
@@ -112,7 +125,7 @@ class ReplyReader:
         self._only_closed += found.closed and not found.opened
         if 2 * self._only_closed > self._ended and not self._observed.starts_in_reasoning:
             self._observed.starts_in_reasoning = True
-            self._journal.save_observed()
+            self._store.save_manifest()
             if self._has_taken_a_cut_reply:
                 self._note(LEARNT_LATE, _LEARNT_LATE)
 
@@ -156,7 +169,7 @@ class ReplyReader:
         elif _family(name) != _family(asked):
             self._note("model", f"was answered by another model, which the server calls {name}.")
         else:
-            self._journal.save_observed()
+            self._store.save_manifest()
 
     def _check_prompt_size(self, request: ChatRequest, tokens: int) -> None:
         """A server that cuts a prompt to fit its window shows it only in its count of tokens."""
@@ -175,7 +188,7 @@ class ReplyReader:
             if is_too_few or (is_at_a_ceiling and size > tokens * 5):
                 finding = _CUT_PROMPT.format(tokens=tokens, size=size)
                 self._observed.notes["cut prompts"] = f"{self._member.name} {finding}"
-                self._journal.save_observed()
+                self._store.save_manifest()
                 self._is_warning_due = True
         elif self._is_warning_due and self._seen >= _FEWEST_TO_JUDGE_BY:  # it may yet be withdrawn
             log.warning("%s", self._observed.notes["cut prompts"])
@@ -185,7 +198,7 @@ class ReplyReader:
         """A prompt too short to reach the count has it too, so the server gives it to any."""
         self._is_count_fixed = True
         if self._observed.notes.pop("cut prompts", None):
-            self._journal.save_observed()
+            self._store.save_manifest()
 
     def _check_for_reasoning(self, request: ChatRequest, answer: str) -> None:
         if "reasoning" in self._observed.notes or not reasoning.sign_of_reasoning(answer):
@@ -215,9 +228,8 @@ class ReplyReader:
         kind = self._lost.most_common(1)[0][0]
         what = "empty" if kind == "empty" else "cut off"
         what = "cut off or empty" if 0 < self._lost["empty"] < self._lost.total() else what
-        flag = "--" + self._member.cap_option.replace("_", "-")
-        folder = self._journal.path if isinstance(self._journal, Folder) else "FOLDER"
-        advice = _ADVICE[kind].format(cap=cap, more=4 * cap, flag=flag, folder=folder)
+        flag = f"--{self._member.prefix}max_tokens".replace("_", "-")
+        advice = _ADVICE[kind].format(cap=cap, more=4 * cap, flag=flag)
         finding = f"had {self._lost.total()} of its first {self._new} replies {what}. {advice}"
         if self._control and self._stops and self._has_calls_to_save(self._control):
             advice = "To go on regardless, add --allow-truncated."
@@ -236,7 +248,7 @@ class ReplyReader:
     def _note(self, topic: str, finding: str) -> None:
         if topic not in self._observed.notes:
             note = self._observed.notes[topic] = f"{self._member.name} {finding}"
-            self._journal.save_observed()
+            self._store.save_manifest()
             log.warning("%s", note)
 
 
@@ -254,10 +266,10 @@ _CUT_PROMPT = (
     "context length, and use a new folder."
 )
 _ADVICE = {
-    "cap": "The limit is {cap:,} tokens, thinking included. With {flag} {more} --out {folder}, "
+    "cap": "The limit is {cap:,} tokens, thinking included. With {flag} {more}, "
     "only the replies that were cut off are asked for again.",
     "short of cap": "They ended short of the limit of {cap:,} tokens, so check the server's "
-    "context length. With {flag} {more} --out {folder}, only they are asked for again.",
+    "context length. With {flag} {more}, only they are asked for again.",
     "empty": "Check the server's chat template and reasoning parser, or turn thinking off with "
     "--extra-body; if the model thinks at length, raise {flag}.",
 }

@@ -1,58 +1,88 @@
 """A run: check the input, evaluate the items that are not done yet, and summarise."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, aclosing, closing, suppress
 from contextvars import ContextVar
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import anyio
-from anyio.abc import TaskGroup
-from msgspec import Struct, field
-from msgspec.structs import replace
 
-from engine.api import options
 from engine.api.benchmark import Benchmark
-from engine.api.contract import require_methods
-from engine.api.records import Artefacts, Item, Progress, Result, Summary
-from engine.calls.batches import collect_earlier_batch
+from engine.api.contract import check_benchmark
+from engine.api.records import Progress, Result, Summary
 from engine.calls.billing import Budget
 from engine.calls.control import GRACE, Interrupted
-from engine.datasets.rows import Data
-from engine.errors import EngineError, ItemError, RunStopped
-from engine.running import intake
+from engine.errors import InputError, RunStopped
 from engine.running.answers import SharedAnswers
-from engine.running.evaluation import Evaluator
-from engine.running.intake import Entry, HeldItems
-from engine.running.ports import open_evaluator
+from engine.running.backends import open_live
+from engine.running.context import Context
+from engine.running.executor import collect_earlier_batches, evaluate_all, unfinished
+from engine.running.plan import Plan, make_plan
 from engine.running.resources import Job, Resources
-from engine.running.resuming import manifest_for
-from engine.running.setup import RunContext, Setup
-from engine.running.summary import conclude
-from engine.storage.folder import Folder, check_folder
-from engine.storage.journal import Journal, TemporaryJournal
+from engine.running.sources import Entries, Source, source_for
+from engine.running.summary import conclude, stop_of
+from engine.storage.calls import Calls
+from engine.storage.folder import Folder, SavedRun, Store, check_folder, is_run, read_manifest
+from engine.storage.kept import KeptWriter
 from engine.storage.log import Log
-from engine.storage.manifest import read_manifest, versions
-from engine.tasks import task_group
+from engine.storage.results import ITEMS, RESULTS
+from engine.tasks import Notifier
 from engine.threads import in_thread
 
-Emit = Callable[[Result], Awaitable[None]]
-Pending = AsyncGenerator[Entry, None]
+if TYPE_CHECKING:
+    from engine.running.stopping.stopper import Cell, Stopper
 
-_SYNC_EVERY = 1.0
-_TO_SCORE_THE_LAST_REPLIES = 0.1
-
-is_inside_run = ContextVar("whether a benchmark's own code is starting this run", default=False)
+_is_inside_run = ContextVar("whether a benchmark's own code is starting this run", default=False)
 
 
-class Group(Struct):
+class Group:
     """Runs that share a budget and answers, and of which none begins until all are checked."""
 
-    answers: SharedAnswers
-    budget: Budget | None = None
-    all_checked: anyio.Event = field(default_factory=anyio.Event)
+    def __init__(self, folders: Sequence[Path], budget: Budget | None = None) -> None:
+        self.answers = SharedAnswers(folders)
+        self.budget = budget
+        self.all_checked = anyio.Event()
+        self._folders = folders
+
+    @cached_property
+    def draws_by_id(self) -> bool:
+        """All draw alike, so that their items can be compared. This blocks."""
+        with suppress(InputError):  # the run whose folder it is will say so
+            return any(read_manifest(f).draws_by_id for f in self._folders if is_run(f))
+        return False
+
+
+class Unread:
+    """A stream's results on their way to its reader. While many wait, no more items are begun."""
+
+    def __init__(self) -> None:
+        self._results: deque[Result] = deque()
+        self._changed = Notifier()
+
+    def add(self, result: Result) -> None:
+        self._results.append(result)
+        self._changed.notify()
+
+    async def paced(self, entries: Entries, job: "RunJob") -> Entries:
+        async with aclosing(entries):
+            async for entry in entries:
+                yield entry
+                while len(self._results) >= job.control.tasks.size:
+                    await self._changed.wait()
+
+    async def read(self, job: "RunJob") -> AsyncIterator[Result]:
+        job.task.when_done(self._changed.notify)
+        while self._results or not job.task.is_done:
+            if self._results:
+                self._changed.notify()
+                yield self._results.popleft()
+            else:
+                await self._changed.wait()
+        await job.wait()
 
 
 class Run:
@@ -88,7 +118,9 @@ class Run:
 
 
 class RunJob(Job):
-    """With `emit`, each result is handed to it, and without a folder nothing at all is kept."""
+    """Evaluates a benchmark's items. Results go to `unread` and to the folder `out`, if given."""
+
+    _plan: Plan
 
     def __init__(
         self,
@@ -96,24 +128,17 @@ class RunJob(Job):
         resources: Resources,
         out: Path | None,
         *,
-        emit: Emit | None = None,
+        unread: Unread | None = None,
         group: Group | None = None,
+        cell: "Cell | None" = None,
     ) -> None:
         super().__init__(resources)
         self.summary: Summary | None = None
-        self._benchmark = benchmark
-        self._out = out
-        self._emit = emit
-        self._group = group
-        self._answers = group.answers if group else None
-        self._has_summary = bool(out or not emit)
-        self._progress = self.control.progress
-        self._has_ended = False
-        self._has_read_all = False
-        self._unsaved: list[Result] = []
-        self._unread_results = 0
-        self._held = HeldItems(resources.item_memory)
-        self._row_failure: Exception | None = None
+        self._benchmark, self._out = benchmark, out
+        self._unread, self._group, self._cell = unread, group, cell
+        self._has_summary = bool(out or not unread)
+        self._stopper: Stopper | None = None
+        self._has_ended = self._is_charged = self._has_begun = False
 
     async def wait(self) -> None:
         """Raise whatever ended the run early, once all that it finished is saved."""
@@ -124,158 +149,164 @@ class RunJob(Job):
             raise RunStopped("the run was cancelled")
 
     async def work(self) -> None:
-        self._setup = await in_thread(Setup, self._benchmark, self.resources)
-        self._benchmark = self._setup.benchmark
-        self._manifest = await in_thread(manifest_for, self._setup, self._out)
-        self._benchmark = intake.reading_as(self._benchmark, self._manifest)
-        self._earlier_costs = self._setup.earlier_costs()
-        self._budgets = self._setup.budgets(self._group.budget if self._group else None)
-        if self._has_summary:
-            require_methods(self._benchmark, "summarize")
-        if self._answers and self._out:
-            await self._answers.join(self._setup.members, self._manifest, self._out)
-        await self._open_and_execute()
+        self._plan = plan = await in_thread(self._make_plan)
+        self._budgets = plan.budgets(self._group.budget if self._group else None)
+        if self._group and self._out:
+            await self._group.answers.join(plan.members, plan.manifest, self._out)
+        if plan.has_rule or self._cell:
+            from engine.running.stopping.stopper import Stopper
+
+            self._stopper = Stopper(plan, self.control, self._cell)
+        # A stream with no folder opens no files. A run that another starts shares its place.
+        needs_place = self._has_summary and not _is_inside_run.get()
+        _is_inside_run.set(_is_inside_run.get() or needs_place)
+        try:
+            # The cells of a race may have to take turns, and are then opened once for each.
+            while not await self._open_and_execute(needs_place) and self._stopper:
+                await self.control.until_stopped(self._stopper.wait_for_turn)
+        finally:
+            self.control.progress._end()
+            if self._stopper:
+                self._stopper.leave()
         self._has_ended = True
 
-    async def _open_and_execute(self) -> None:
+    def _make_plan(self) -> Plan:
+        check_benchmark(self._benchmark)
+        by_id = bool(self._group and self._group.draws_by_id)
+        return make_plan(self._benchmark, self.resources, self._out, draws_by_id=by_id)
+
+    async def _open_and_execute(self, needs_place: bool) -> bool:
+        """Whether the run has come to its end."""
         with ExitStack() as stack:
-            stack.callback(self._progress._end)
-            await self._admit(stack)
-            context = await self._open(stack)
-            self._ready()
+            if needs_place:
+                await self._wait_for_place(stack)
+            source, context = await self._open(stack)
             await self._wait_for_group()
-            await self._execute(context)
+            self._has_begun = True
+            self.control.progress._start()
+            await evaluate_all(context, open_live, self._pending(source, context), self._take)
+            if self._stopper and not await self._stopper.has_ended():
+                return False
+            await self._summarise(source, context.store)
+            return True
 
-    async def _admit(self, stack: ExitStack) -> None:
-        """Wait until the engine has file descriptors to spare. The input is checked meanwhile.
-
-        A stream with no folder opens no files of its own, and so does not wait. Nor does a run
-        that another run starts, as that one already holds a place.
-        """
-        if not self._has_summary or is_inside_run.get():
+    async def _wait_for_place(self, stack: ExitStack) -> None:
+        """Wait until the engine has file descriptors to spare. The input is checked meanwhile."""
+        places = self.resources.open_runs
+        if places.value:
+            await _hold(places, stack)
             return
-        is_inside_run.set(True)
-        if self.resources.open_runs.value:
-            await _hold(self.resources.open_runs, stack)
-        else:
+        if not self._is_ready:
             async with self.resources.checks:
                 await self._check_without_opening()
-            self._ready()
-            await self._wait_for_group()
-            if not await self._unless_stopped(partial(_hold, self.resources.open_runs, stack)):
-                if self._group or self.is_closed:
-                    self.control.check()
-                await _hold(self.resources.checks, stack)  # only to write the summary
+        if self._stopper:
+            self._stopper.take_turns()
+        await self._wait_for_group()
+        if not await self.control.until_stopped(partial(_hold, places, stack)):
+            if self.is_closed or (self._group and not self._has_begun):
+                self.control.check()
+            await _hold(self.resources.checks, stack)  # only to write the summary
 
     async def _wait_for_group(self) -> None:
+        self._ready()
         if self._group:
-            await self._unless_stopped(self._group.all_checked.wait)
-
-    async def _unless_stopped(self, wait: Callable[[], Awaitable[None]]) -> bool:
-        """Whether the wait came to its end before the run was told to stop."""
-        has_waited = False
-        async with task_group() as group:
-            group.start_soon(self._cancel_on_cause, group)
-            await wait()
-            has_waited = True
-            group.cancel_scope.cancel()
-        return has_waited
-
-    async def _cancel_on_cause(self, group: TaskGroup) -> None:
-        await self.control.wait_for_cause()
-        group.cancel_scope.cancel()
+            await self.control.until_stopped(self._group.all_checked.wait)
 
     async def _check_without_opening(self) -> None:
         with ExitStack() as stack:
-            await self._plan(stack, None, None)
-        if reuse := self._setup.options.reuse:
-            await in_thread(read_manifest, reuse)
-        if self._out:
-            self._add_spent(
-                await in_thread(check_folder, self._out, self._manifest, self._spent_in)
-            )
+            await self._check(stack, Log(), None)
+            if self._out:
+                await in_thread(check_folder, self._out, self._plan.manifest)
+            if self._out and is_run(self._out):
+                await self._charge(stack.enter_context(await in_thread(SavedRun, self._out)).calls)
 
-    async def _open(self, stack: ExitStack) -> RunContext:
-        """Find every fault that can be found without spending, and open the journal."""
-        reusable = (
-            await in_thread(self._setup.open_reusable, stack) if self._setup.options.reuse else None
-        )
-        selection = stack.enter_context(closing(Log.temporary())) if self._has_summary else None
+    async def _check(self, stack: ExitStack, selection: Log, inputs: Log | None) -> Source:
+        seed = self._cell.race.seed if self._cell else None
+        source = source_for(self._plan, is_shuffled=bool(self._stopper), seed=seed)
+        stack.callback(source.close)
+        await source.check(selection, kept := KeptWriter(inputs) if inputs else None)
+        if kept:
+            kept.flush()
+        self.control.progress.planned = source.planned
+        if self._stopper:
+            await self._stopper.join(source)
+        return source
+
+    async def _open(self, stack: ExitStack) -> tuple[Source, Context]:
+        """Find every fault that can be found without spending, and open the folder."""
+        plan, answers = self._plan, self._group.answers if self._group else None
         with ExitStack() as until_copied:
-            inputs = await in_thread(self._open_inputs, until_copied)
-            await self._plan(stack, selection, inputs)
-            self._journal = journal = await in_thread(self._open_journal, selection, inputs, stack)
-        if isinstance(journal, Folder) and self._budgets and not self._is_ready:
-            self._add_spent(await in_thread(self._spent_in, journal))
-        if self._answers and isinstance(journal, Folder):
-            await self._answers.expect_batches(journal, stack)
-        return RunContext(
-            setup=self._setup,
-            control=self.control,
-            journal=journal,
-            share=self._setup.join_requests(stack),
-            budgets=self._budgets,
-            reusable=reusable,
-            answers=self._answers,
-            is_command=self._group is not None,
+            selection, inputs = await in_thread(self._temporary_logs, until_copied)
+            source = await self._check(stack, selection, inputs)
+            _note_data(source, plan)
+            if self._out:
+                store = await in_thread(self._open_folder, self._out, selection, inputs, stack)
+            else:
+                results = Log.temporary() if self._has_summary else Log()
+                stack.push(until_copied.pop_all())
+                stack.callback(results.close)
+                store = stack.enter_context(
+                    Store(plan.manifest, {ITEMS: selection, RESULTS: results})
+                )
+        await self._charge(store.calls)
+        if answers and store.path:
+            await answers.expect_batches(store, stack)
+        reusable = await open_reusable(plan, stack)
+        is_command = self._group is not None
+        return source, Context(
+            plan, self.control, store, self._budgets, reusable, answers, is_command
         )
 
-    def _open_inputs(self, stack: ExitStack) -> Log | None:
-        if self._out and options.inherited(self._benchmark, Benchmark, "keep_inputs"):
-            return stack.enter_context(closing(Log.temporary(near=self._out)))
-        return None
+    def _temporary_logs(self, stack: ExitStack) -> tuple[Log, Log | None]:
+        selection = stack.enter_context(closing(Log.temporary() if self._has_summary else Log()))
+        if not (self._out and self._plan.benchmark.keep_inputs):
+            return selection, None
+        return selection, stack.enter_context(closing(Log.temporary(near=self._out)))
 
-    async def _plan(self, stack: ExitStack, selection: Log | None, inputs: Log | None) -> None:
-        self._data = Data()
-        if intake.can_be_read_twice(self._benchmark):
-            self._held = held = stack.enter_context(closing(HeldItems(self.resources.item_memory)))
-            planned = await intake.plan(self._benchmark, self._data, selection, inputs, held)
-            self._progress.planned = planned
+    def _open_folder(
+        self, path: Path, selection: Log, inputs: Log | None, stack: ExitStack
+    ) -> Store:
+        folder = Folder(path, self._plan.manifest, keeps_inputs=inputs is not None)
+        stack.enter_context(folder).begin(selection, inputs)
+        return folder
 
-    def _open_journal(self, selection: Log | None, inputs: Log | None, stack: ExitStack) -> Journal:
-        self._note_data()
-        if selection is None:
-            journal = Journal()
-        elif self._out is None:
-            journal = TemporaryJournal(selection, Log.temporary())
-            self._manifest.dropped, self._manifest.observed = journal.dropped, journal.observations
-        else:
-            self._manifest.versions = versions()
-            journal = Folder(self._out, self._manifest, selection, inputs)
-            selection.close()  # the folder has its own copy
-        return stack.enter_context(closing(journal))
+    async def _charge(self, calls: Calls) -> None:
+        if self._budgets and not self._is_charged:
+            self._is_charged = True
+            await charge_earlier_calls(self._plan, self._budgets, calls)
 
-    def _spent_in(self, folder: Folder) -> float:
-        return self._earlier_costs.spent_in(folder) if self._budgets else 0.0
+    async def _pending(self, source: Source, context: Context) -> Entries:
+        await collect_earlier_batches(context)
+        entries = self._stopper.entries() if self._stopper else source.entries(context.store)
+        if self._unread:
+            entries = self._unread.paced(entries, self)
+        entries = unfinished(context, entries, self._take)
+        async with aclosing(
+            self._stopper.in_step(entries) if self._stopper else entries
+        ) as pending:
+            async for entry in pending:
+                yield entry
 
-    def _add_spent(self, dollars: float) -> None:
-        self._earlier_costs.charge(self._budgets, dollars)
+    def _take(self, result: Result) -> None:
+        if self._stopper:
+            self._stopper.count(result)
+        if self._unread:
+            self._unread.add(result)
 
-    def _note_data(self) -> None:
-        self._manifest.revisions = self._data.revisions
-        self._manifest.skipped = dict(self._data.skipped)
-        self._manifest.layouts = list(self._data._layouts)
-        self._manifest.unshown = sorted(self._data._unshown)
-
-    async def _execute(self, context: RunContext) -> None:
-        self._progress._start()
-        async with task_group() as group:
-            group.start_soon(self._cancel_when_stopped, group)
-            group.start_soon(self._sync_regularly)
-            try:
-                await self._evaluate_pending(context)
-            except EngineError as error:
-                self.control.stop(error)
-            finally:
-                self._save_results()
-            group.cancel_scope.cancel()
-        await self._summarise()
-
-    async def _summarise(self) -> None:
+    async def _summarise(self, source: Source, store: Store) -> None:
         """Then raise whatever ended the run early."""
-        cause = self.control.cause or self._row_failure
+        threads, cause = self.resources.summary_threads, self.control.cause
+        if self._stopper:
+            self._stopper.leave()
+            cause = await in_thread(self._stopper.decide, store, limiter=threads)
+        _note_data(source, self._plan)
+        store.manifest.stopped = stop_of(cause)
+        store.flush()
         try:
-            self.summary = await in_thread(self._conclude, limiter=self.resources.summary_threads)
+            if self._has_summary:
+                finish = partial(conclude, rows_left=source.rows_left)
+                arguments = (self._plan.benchmark, store, source.items)
+                self.summary = await in_thread(finish, *arguments, limiter=threads)
         except RunStopped as error:
             self.summary = error.summary
             cause = cause if cause and not isinstance(cause, Interrupted) else error
@@ -284,139 +315,23 @@ class RunJob(Job):
         if cause:
             raise cause
 
-    async def _evaluate_pending(self, context: RunContext) -> None:
-        self.control.check()
-        if isinstance(self._journal, Folder):
-            await self._collect_earlier_batches(self._journal, context)
-        async with aclosing(self._pending()) as pending:
-            # A finished run loads no model and needs no daemon.
-            if first := await anext(pending, None):
-                async with open_evaluator(context) as evaluator:
-                    entries = self._until_stopped(first, pending)
-                    await self.control.tasks.map(entries, partial(self._evaluate, evaluator))
 
-    async def _collect_earlier_batches(self, folder: Folder, context: RunContext) -> None:
-        """Batches that a provider still holds are paid for, whether or not this run uses any."""
-        members = {member.name: member for member in self._setup.members}
-        if entries := await in_thread(folder.open_batches):
-            for entry in entries:
-                member = members[entry.model]
-                await collect_earlier_batch(member, entry, context.billing(member), folder)
-            await in_thread(folder.index_calls)
-            if self._answers:
-                await self._answers.batches_collected(folder.path)
+async def open_reusable(plan: Plan, stack: ExitStack) -> Calls | None:
+    """The calls of the run that `reuse` names."""
+    if not (path := plan.options.reuse):
+        return None
+    return stack.enter_context(await in_thread(SavedRun, path)).calls
 
-    async def _until_stopped(self, first: Entry, rest: Pending) -> Pending:
-        yield first
-        try:
-            while not self.control.cause and (entry := await anext(rest, None)):
-                yield entry
-        except Exception as error:  # noqa: BLE001 - raised once the rows before it are done
-            self._row_failure = error
 
-    async def _pending(self) -> Pending:
-        """The items that have no usable result. The others are counted and emitted on the way."""
-        is_planned = self._progress.planned is not None
-        seen = intake.SeenIds() if self._has_summary and not is_planned else None
-        is_reusable = self._benchmark._is_reusable
-        data = Data() if is_planned else self._data
-        if seen is not None:
-            data._on_skip = self._journal.keep_skipped
-        held = self._held
-        entries = held.read() if held.entries else intake.with_headers(self._items(data))
-        async with aclosing(entries):
-            async for item, head in entries:
-                if seen is not None:
-                    seen.add(item)
-                    self._journal.select(head)
-                    self._journal.keep_input(item, head, data._last_row)
-                earlier = None if item.redo else self._journal.earlier_result(head)
-                if not earlier or earlier.status == "error" or not is_reusable(earlier):
-                    self.control.refused_before += bool(earlier and earlier.refused)
-                    yield item, head
-                    continue
-                self._progress._add(earlier, is_resumed=True)
-                if self._emit:
-                    await self._emit(replace(earlier, resumed=True))
-        self._has_read_all = True
-        if seen is not None:
-            seen.refuse_if_empty(self._data)
+async def charge_earlier_calls(plan: Plan, budgets: Sequence[Budget], calls: Calls) -> None:
+    costs = plan.earlier_costs()
+    costs.charge(budgets, await in_thread(costs.spent_in, calls))
 
-    def _items(self, data: Data) -> AsyncGenerator[Item[Any], None]:
-        return intake.read_items(self._benchmark, data)
 
-    async def _evaluate(self, evaluator: Evaluator, entry: Entry) -> None:
-        if self.control.cause:
-            return
-        try:
-            result, artefacts = await evaluator.evaluate(*entry)
-            if artefacts:
-                result = await self._save_artefacts(artefacts, result)
-            self._journal.keep_requests(*entry)
-            if not self._unsaved:
-                asyncio.get_running_loop().call_soon(self._save_results)
-            self._unsaved.append(result)
-            self._progress._add(result)
-            if self._emit:
-                self._save_results()
-                await self._deliver(self._emit, result)
-        except EngineError as error:
-            self.control.stop(error)
-
-    def _save_results(self) -> None:
-        """Write the results of one turn of the loop together. Their calls are saved already."""
-        results, self._unsaved = self._unsaved, []
-        try:
-            if results:
-                self._journal.add_results(results)
-        except RunStopped as error:
-            self.control.stop(error)
-
-    async def _save_artefacts(self, artefacts: Artefacts, result: Result) -> Result:
-        try:
-            await in_thread(self._journal.add_artefacts, artefacts)
-        except ItemError as error:
-            return replace(result, status="error", score=0.0, error=str(error))
-        return result
-
-    async def _deliver(self, emit: Emit, result: Result) -> None:
-        """A stop waits for this, as a stream with no folder has no other copy of the result."""
-        self._unread_results += 1
-        try:
-            await emit(result)
-        finally:
-            self._unread_results -= 1
-            self._changed.notify()
-
-    async def _cancel_when_stopped(self, group: TaskGroup) -> None:
-        await self.control.wait_until_stopped()
-        await anyio.sleep(_TO_SCORE_THE_LAST_REPLIES)
-        while self._unread_results and not self.is_closed:
-            await self._changed.wait()
-        group.cancel_scope.cancel()
-
-    async def _sync_regularly(self) -> None:
-        try:
-            while isinstance(self._journal, Folder):
-                await anyio.sleep(_SYNC_EVERY)
-                await in_thread(self._journal.sync)
-        except RunStopped as error:
-            self.control.stop(error)
-
-    def _conclude(self) -> Summary | None:
-        if not isinstance(self._journal, TemporaryJournal):
-            return None
-        self._note_data()
-        rows_left = self._progress.planned is None and not self._has_read_all
-        are_as_read = self._held.entries and self._benchmark._leaves_items_unchanged
-        return conclude(
-            self._benchmark,
-            self._manifest,
-            self._journal,
-            rows_left=rows_left,
-            is_fresh=self._journal.began_empty,
-            items=self._held.items if are_as_read else None,
-        )
+def _note_data(source: Source, plan: Plan) -> None:
+    manifest, data = plan.manifest, source.data
+    manifest.revisions, manifest.skipped = data.revisions, dict(data.skipped)
+    manifest.layouts = list(data.layouts)
 
 
 async def _hold(semaphore: anyio.Semaphore, stack: ExitStack) -> None:

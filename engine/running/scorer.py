@@ -1,50 +1,52 @@
 """Scores lists of rows with a benchmark that is kept open."""
 
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractAsyncContextManager, ExitStack, aclosing, nullcontext
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from time import monotonic
+from typing import Any
 
 import anyio
-import anyio.lowlevel
+import msgspec
 from msgspec.structs import replace
 
 from engine.api import options
-from engine.api.benchmark import Benchmark
+from engine.api.benchmark import STOPPING_OPTIONS, Benchmark
 from engine.api.contract import check_benchmark
-from engine.api.records import Item, ItemHeader, Result, failed
-from engine.calls.billing import Budget
-from engine.datasets.rows import Data
-from engine.errors import InputError, RunStopped
-from engine.running import intake
-from engine.running.evaluation import Evaluator
-from engine.running.ports import open_evaluator
+from engine.api.records import ItemHeader, Result, failed
+from engine.calls.billing import Budget, BudgetReached
+from engine.datasets.rows import Data, Row
+from engine.digests import digest
+from engine.errors import InputError, RunStopped, describe
+from engine.running.backends import open_live
+from engine.running.context import Context
+from engine.running.executor import Executor, Ticket, open_executor
+from engine.running.plan import make_plan
+from engine.running.recent import Recent
 from engine.running.resources import Job, Resources
-from engine.running.resuming import manifest_for
-from engine.running.setup import RunContext, Setup
-from engine.storage.journal import Journal
-from engine.storage.manifest import Manifest
-from engine.tasks import gather
+from engine.running.run import charge_earlier_calls, open_reusable
+from engine.running.sources import Entry, entry_of, keyed
+from engine.running.summary import summarize
+from engine.storage.calls import Call
+from engine.storage.folder import Folder, SavedRun, Store
+from engine.storage.kept import KeptInput
+from engine.storage.results import item_key
+from engine.tasks import Notifier, task_group
 from engine.threads import engine_limiter, in_thread
 
-T = TypeVar("T")
+Fields = Mapping[str, Any]
 
-Row = Mapping[str, Any]
+log = logging.getLogger("engine")
 
-_TO_SCORE_THE_LAST_REPLIES = 0.1
+_SHARE_OF_TIME_FOR_SUMMARIES = 0.01
+_LONGEST_WAIT_FOR_A_PAUSE = 300.0
+_LEFT = "the deadline passed, or the caller left"
 
-_current_row: ContextVar[Row] = ContextVar("the row that this task is turning into an item")
-
-
-class _CurrentRow:
-    """The data set of a scorer's benchmark: the one row that the calling task is reading."""
-
-    def __iter__(self) -> Iterator[Row]:
-        return iter([_current_row.get()])
-
-    def __len__(self) -> int:
-        return 1
+_current_row: ContextVar[Fields] = ContextVar("the row that this task is turning into an item")
 
 
 class Scorer:
@@ -53,160 +55,324 @@ class Scorer:
     def __init__(self, job: "ScorerJob") -> None:
         self._job = job
 
-    async def score(self, rows: Iterable[Row]) -> list[Result]:
+    async def score(self, rows: Iterable[Fields]) -> list[Result]:
         """One result for each row, in order. Any number of tasks may call this at once.
 
         A row that fails has the status `error`. Raises `InputError` for a bad row before any
-        call is made, and `RunStopped` if a key, quota or budget gives out. The scorer can be
-        used again after either.
+        call is made, and `RunStopped` if a key, quota or budget gives out. If the budget does so
+        after some of these rows were paid for, their results are returned, and the next call
+        raises. The scorer can be used again after either.
         """
-        return await self._job.score(rows)
+        if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
+            raise InputError(f"`score` takes a list of rows, not {type(rows).__name__}")
+        wanted = [await self._job.read(row, number) for number, row in enumerate(rows, 1)]
+        ended = await self._job.evaluate(wanted)
+        is_paid = any(isinstance(each, Result) and _is_new(each) for each in ended)
+        results = []
+        for row, each in zip(wanted, ended, strict=True):
+            if isinstance(each, Exception) and not (is_paid and isinstance(each, BudgetReached)):
+                raise each
+            if isinstance(row, Wanted):
+                each = failed(row.entry.head, str(each)) if isinstance(each, Exception) else each
+                each = each if each.id == row.id else replace(each, id=row.id)
+            results.append(each)
+        return results  # type: ignore[return-value]
+
+
+class Wanted(msgspec.Struct):
+    """A caller's row, read."""
+
+    entry: Entry
+    id: str
+    """The item's own. In a scorer that remembers, its entry has a name made from its content."""
+    row: Row[Any]
+
+
+class _Evaluation:
+    """One item's work, which goes on for as long as any caller waits for it."""
+
+    __slots__ = ("changed", "has_ended", "is_claimed", "ticket", "waiters", "wanted")
+
+    def __init__(self, wanted: Wanted, ticket: Ticket) -> None:
+        self.wanted, self.ticket = wanted, ticket
+        self.waiters = 0
+        self.has_ended = False
+        self.changed = Notifier()
+        self.is_claimed = False
+        """A caller has been given the result, so for any other it cost nothing."""
 
 
 class ScorerJob(Job):
-    """Its own task only holds the ports open. Rows are evaluated in their callers' tasks."""
+    """One that `remembers` evaluates equal rows once. With the folder `out`, it always does."""
 
-    _evaluator: Evaluator
-    _out: Path | None = None
-    """The folder that a subclass's journal resumes."""
+    _executor: Executor
 
     def __init__(
-        self, benchmark: Benchmark, resources: Resources, shared_budget: Budget | None = None
+        self,
+        benchmark: Benchmark,
+        resources: Resources,
+        out: Path | None = None,
+        *,
+        remembers: bool = False,
+        shared_budget: Budget | None = None,
+        own_budget: Budget | None = None,
     ) -> None:
         super().__init__(resources)
-        if not isinstance(benchmark, Benchmark):
-            raise InputError(f"expected a benchmark with its options, not {benchmark!r}")
         check_benchmark(benchmark)
         if benchmark.dataset is not options.fields(type(benchmark))["dataset"].default:
             raise InputError("a scorer is given its rows by `score`, so leave out `dataset`")
-        if intake.has_rule(benchmark):
+        if any(getattr(benchmark, name) is not None for name in STOPPING_OPTIONS):
             raise InputError("a scorer scores every row, so leave out `precision` and the gates")
         self._benchmark = replace(benchmark, dataset=_CurrentRow(), limit=None)
-        self._columns = options.inherited(benchmark, Benchmark, "columns")
-        self._shared_budget = shared_budget
+        self._out = out
+        self._remembers = remembers or out is not None
+        self._given_budgets = shared_budget, own_budget
         self._is_open = False
-        self._calls: set[anyio.CancelScope] = set()
+        self._evaluations: dict[Ticket, _Evaluation] = {}
+        self._by_name: dict[str, _Evaluation] = {}
+        self._recent = Recent(Result)
+        self._calls_of_failures = Recent(dict[str, Call])
 
     async def work(self) -> None:
-        setup = await in_thread(Setup, self._benchmark, self.resources)
-        # This reads templates, and so finds the mistakes in them.
-        manifest = await in_thread(manifest_for, setup, self._out)
-        self._benchmark = setup.benchmark
-        budgets = setup.budgets(self._shared_budget)
-        async with self._open_journal(setup, manifest, budgets) as self._journal:
-            with ExitStack() as stack:
-                context = RunContext(
-                    setup=setup,
-                    control=self.control,
-                    journal=self._journal,
-                    budgets=budgets,
-                    reusable=await in_thread(setup.open_reusable, stack),
-                    share=setup.join_requests(stack),
-                )
-                async with open_evaluator(context) as self._evaluator:
-                    await self._stay_open()
-
-    def _open_journal(
-        self, setup: Setup, manifest: Manifest, budgets: list[Budget]
-    ) -> AbstractAsyncContextManager[Journal]:
-        return nullcontext(Journal())
-
-    async def _stay_open(self) -> None:
-        self._places = anyio.Semaphore(self.control.tasks.size, fast_acquire=True)
-        self._is_open = True
-        self._ready()
-        try:
-            await self._recover_from_stops()
-        finally:
-            self._is_open = False
-            await self._end_calls()
-
-    async def score(self, rows: Iterable[Row]) -> list[Result]:
-        if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
-            raise InputError(f"`score` takes a list of rows, not {type(rows).__name__}")
-        return await self._call(anyio.CancelScope(), self._score, rows)
-
-    async def _call(
-        self, scope: anyio.CancelScope, work: Callable[..., Awaitable[T]], *arguments: Any
-    ) -> T:
-        """Use the open ports. A stop or the scorer's closing cancels `scope`, and is raised."""
-        while self.control.cause and self._is_open and not self.is_closed:
-            await self._changed.wait()
-        if self._is_open and not self.is_closed:
-            self.resources.check_loop()
-            limiter = engine_limiter.set(self.resources.short_threads)
-            self._calls.add(scope)
+        self.plan = plan = await in_thread(make_plan, self._benchmark, self.resources, self._out)
+        if self._remembers and any(member.options.batch for member in plan.members):
+            raise InputError("a batch can take a day, so it cannot be used here: leave out `batch`")
+        self._budgets = plan.budgets(*self._given_budgets)
+        with ExitStack() as stack:
+            self._store = store = await in_thread(self._open_store, stack)
+            if self._budgets:
+                await charge_earlier_calls(plan, self._budgets, store.calls)
+            reusable = await open_reusable(plan, stack)
+            context = Context(plan, self.control, store, self._budgets, reusable)
             try:
-                with scope:
-                    return await work(*arguments)
+                async with (
+                    open_executor(context, open_live, self._deliver) as self._executor,
+                    task_group() as group,
+                ):
+                    group.start_soon(self._summarise_regularly)
+                    await self._stay_open()
+                    group.cancel_scope.cancel()
             finally:
-                engine_limiter.reset(limiter)
-                self._calls.remove(scope)
-                self._changed.notify()
-        self.control.check()
-        raise RunStopped("the scorer was closed")
+                with anyio.CancelScope(shield=True):
+                    await self._summarise()
 
-    async def _score(self, rows: Iterable[Row]) -> list[Result]:
-        entries = [await self._read(row, number) for number, row in enumerate(rows, 1)]
-        results = [entry if isinstance(entry, Result) else None for entry in entries]
-        items = {n: entry for n, entry in enumerate(entries) if not isinstance(entry, Result)}
-        pending = iter([(n, item, intake.header_of(item)) for n, item in items.items()])
+    async def read(
+        self, fields: Fields, number: int, source: Fields | None = None
+    ) -> Wanted | Result:
+        """The row's item, or an error result if the benchmark leaves the row out.
 
-        async def evaluate_pending() -> None:
-            for place, item, head in pending:
-                # A model that answers without waiting would otherwise never let the loop turn.
-                await anyio.lowlevel.checkpoint()
-                results[place] = await self._evaluate(item, head)
-
-        await gather(evaluate_pending() for _ in range(min(len(entries), self.control.tasks.size)))
-        return [result for result in results if result]
-
-    async def _evaluate(self, item: Item[Any], head: ItemHeader) -> Result:
-        async with self._places:
-            self.control.check()
-            result, _ = await self._evaluator.evaluate(item, head)
-        self.control.progress._add(result)
-        return result
-
-    async def _read(self, row: Row, number: int) -> Item[Any] | Result:
-        """The row's item, or an error result if the benchmark leaves the row out."""
-        data, token = Data(first_row=number), _current_row.set(row)
-        data._rename(self._columns)
+        `source` is the row as the caller wrote it, if `fields` were made from that.
+        """
+        data = Data(self.plan.benchmark.columns, first_row=number)
+        tokens = _current_row.set(fields), engine_limiter.set(self.resources.short_threads)
         try:
-            async with aclosing(self._benchmark.items(data)) as read:  # type: ignore[type-var]
-                items = [item async for item in read]
+            items = [
+                keyed(item, data.row, self.plan) async for item in self.plan.benchmark.items(data)
+            ]
         finally:
-            _current_row.reset(token)
+            _current_row.reset(tokens[0])
+            engine_limiter.reset(tokens[1])
         if len(items) > 1:
             raise InputError(
                 f"row {number} makes {len(items)} items, and a scorer gives one result"
             )
         if not items:
             reason = next(iter(data.skipped), "the benchmark leaves it out")
-            return failed(ItemHeader(str(number), 1, "", None, None), f"skipped: {reason}")
-        return items[0]
+            return unscored(number, f"skipped: {reason}")
+        (item,), source = items, source or fields
+        if self._remembers:
+            name = digest((item.data, item.subset, item.group), item.origin)[:20]
+            if isinstance(source, Mapping) and isinstance(own := source.get("id"), str | int):
+                name = f"{own}/{name}"
+            key = "" if self.plan.manifest.draws_by_id else item.known_as
+            item = replace(item, id=name, key=key)
+        return Wanted(entry_of(item), items[0].id, Row(None, 0, item.origin, source=source))
 
-    async def _recover_from_stops(self) -> None:
-        """A stop ends the calls under way. Later ones try again, as the server may be back."""
-        while True:
-            await self.control.wait_until_stopped()
-            if self._has_rows_in_hand():
-                await anyio.sleep(_TO_SCORE_THE_LAST_REPLIES)
-            if self.is_closed:
-                return
-            await self._end_calls()
-            if self.is_closed:
-                return
-            self.control.resume()
+    async def evaluate(
+        self, rows: Sequence[Wanted | Result], deadline: float | None = None
+    ) -> list[Result | Exception]:
+        """Each row's result, or the failure that concerned more than that row.
+
+        A row that is not done within `deadline` seconds gets an error result.
+        """
+        limit = asyncio.timeout(deadline) if deadline else nullcontext()
+        pending: list[_Evaluation | Result] = []
+        try:
+            async with limit:
+                await self._wait_until_usable()
+                queue = deque[Ticket]()
+                pending += (self._join(r, queue) if isinstance(r, Wanted) else r for r in rows)
+                for each in pending:
+                    while isinstance(each, _Evaluation) and not each.has_ended:
+                        await each.changed.wait()
+        except TimeoutError:
+            pass
+        finally:
+            for each in pending:
+                self._leave(each)
+        late = f"not done within the deadline of {deadline or 0:g} s"
+        return [_outcome(each, late) for each in pending or rows]
+
+    async def _wait_until_usable(self) -> None:
+        while self.control.cause and self._is_open and not self.is_closed:
+            await self._changed.wait()
+        if self.is_closed or not self._is_open:
+            self.control.check()
+            raise RunStopped("the scorer was closed")
+        self.resources.check_loop()
+
+    def _join(self, wanted: Wanted, queue: deque[Ticket]) -> _Evaluation | Result:
+        head = wanted.entry.head
+        if not (evaluation := self._by_name.get(head.id)):
+            if earlier := self._remembered(head):
+                return replace(earlier, resumed=True)
+            calls = self._calls_of_failures.get(head.id) if self._remembers else None
+            evaluation = _Evaluation(wanted, Ticket(wanted.entry, calls))
+            self._submit(evaluation, queue)
+        evaluation.waiters += 1
+        return evaluation
+
+    def _remembered(self, head: ItemHeader) -> Result | None:
+        if not self._out:
+            return self._recent.get(head.id)
+        self._store.results.index.catch_up()
+        earlier = self._store.results.get(head)
+        return earlier if earlier and earlier.status != "error" else None
+
+    def _submit(self, evaluation: _Evaluation, queue: deque[Ticket]) -> None:
+        self._evaluations[evaluation.ticket] = evaluation
+        if self._remembers:
+            self._by_name[evaluation.wanted.entry.head.id] = evaluation
+        self._executor.submit(evaluation.ticket, queue)
+
+    def _leave(self, evaluation: _Evaluation | Result) -> None:
+        if isinstance(evaluation, _Evaluation):
+            evaluation.waiters -= 1
+            if not (evaluation.waiters or evaluation.has_ended):
+                # A reply that nothing would record is not worth the place that its call holds.
+                at_once = not (self._out or self._budgets)
+                self._executor.withdraw(evaluation.ticket, at_once=at_once)
+
+    def _deliver(self, tickets: Sequence[Ticket]) -> None:
+        ended = []
+        for ticket in tickets:
+            evaluation = self._evaluations.pop(ticket)
+            if evaluation.waiters and self._is_open and not (ticket.result or ticket.failure):
+                # It was withdrawn, and then another caller came for it.
+                evaluation.ticket = Ticket(ticket.entry, ticket.calls)
+                self._submit(evaluation, deque())
+                continue
+            if not (ticket.result or ticket.failure or self._is_open):
+                ticket.failure = RunStopped("the scorer was closed")
+            evaluation.has_ended = True
+            evaluation.changed.notify()
+            ended.append(evaluation)
+        if self._remembers:
+            self._remember(ended)
+
+    def _remember(self, ended: Sequence[_Evaluation]) -> None:
+        for evaluation in ended:
+            ticket, name = evaluation.ticket, evaluation.wanted.entry.head.id
+            del self._by_name[name]
+            if not (ticket.result and ticket.result.status != "error"):
+                self._calls_of_failures.add(name, ticket.calls)
+            elif not self._out:
+                self._recent.add(name, ticket.result)
+        if self._out:
+            self._list(ended)
+
+    def _list(self, ended: Sequence[_Evaluation]) -> None:
+        """Add to the folder's items those that it lacks, and give each a result."""
+        results, inputs = self._store.results, self._store.inputs
+        results.selected.catch_up()
+        new = [e.wanted for e in ended if not results.selected.get(item_key(e.wanted.entry.head))]
+        results.selection.extend([wanted.entry.head for wanted in new])
+        for wanted in new:
+            if inputs:
+                inputs.add(KeptInput.of(wanted.entry.item, wanted.entry.head, wanted.row))
+        unfinished = (each.ticket for each in ended if not each.ticket.result)
+        results.log.extend(
+            [failed(t.entry.head, describe(t.failure) if t.failure else _LEFT) for t in unfinished]
+        )
+
+    def _open_store(self, stack: ExitStack) -> Store:
+        plan = self.plan
+        if not self._out:
+            return stack.enter_context(Store(plan.manifest))
+        folder = Folder(self._out, plan.manifest, keeps_inputs=plan.benchmark.keep_inputs)
+        stack.enter_context(folder).begin(None)
+        _ = folder.results.index, folder.results.selected
+        return folder
+
+    async def _stay_open(self) -> None:
+        """A stop ends the rows under way. Later ones try again, as the server may be back."""
+        self._is_open = True
+        self._ready()
+        try:
+            while not self.is_closed:
+                self.control.resume()
+                self._changed.notify()
+                await self.control.wait_until_stopped()
+                await self._executor.end_all()
+        finally:
+            self._is_open = False
             self._changed.notify()
 
-    def _has_rows_in_hand(self) -> bool:
-        return bool(self._calls)
+    async def _summarise_regularly(self) -> None:
+        """A training job is more often killed than closed, and is looked at while it runs.
 
-    async def _end_calls(self) -> None:
-        self._changed.notify()
-        for scope in self._calls:
-            scope.cancel()
-        with anyio.CancelScope(shield=True):
-            while self._calls:
-                await self._changed.wait()
+        A summary reads every result, and would slow the rows in hand, so it waits for a pause.
+        """
+        summarised, due, overdue = 0, 0.0, 0.0
+        while self._out:
+            await anyio.sleep(1)
+            began, size = monotonic(), self._store.results.log.size
+            if size != summarised and began >= (overdue if self._executor.is_busy else due):
+                summarised = size
+                await self._summarise()
+                due = began + (monotonic() - began) / _SHARE_OF_TIME_FOR_SUMMARIES
+                overdue = due + _LONGEST_WAIT_FOR_A_PAUSE
+
+    async def _summarise(self) -> None:
+        def write(path: Path) -> None:
+            self._store.sync()
+            with SavedRun(path) as snapshot:  # results go on being added meanwhile
+                summary = summarize(self.plan.benchmark, snapshot.manifest, snapshot.results)
+            self._store.save_summary(summary)
+
+        if self._out and self._store.results.selection.size:
+            self._store.flush()
+            try:
+                await in_thread(write, self._out, limiter=self.resources.summary_threads)
+            except Exception as error:  # noqa: BLE001 - no reason to end a training job
+                log.warning("The summary of %s cannot be written: %s", self._out, describe(error))
+
+
+def unscored(number: int, reason: str) -> Result:
+    return failed(ItemHeader(str(number), 1, "", None, None), reason)
+
+
+def _is_new(result: Result) -> bool:
+    return result.status != "error" and not result.resumed
+
+
+def _outcome(each: _Evaluation | Wanted | Result, late: str) -> Result | Exception:
+    if isinstance(each, Result):
+        return each
+    if isinstance(each, Wanted):
+        return failed(each.entry.head, late)
+    ticket = each.ticket
+    if not (each.has_ended and ticket.result):
+        return ticket.failure or failed(ticket.entry.head, late)
+    was_claimed, each.is_claimed = each.is_claimed, True
+    return replace(ticket.result, resumed=True) if was_claimed else ticket.result
+
+
+class _CurrentRow:
+    """The data set of a scorer's benchmark: the one row that the calling task is reading."""
+
+    def __iter__(self) -> Iterator[Fields]:
+        return iter([_current_row.get()])
+
+    def __len__(self) -> int:
+        return 1

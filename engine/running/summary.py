@@ -3,25 +3,25 @@
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
-from functools import partial
 from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from engine.api import options
 from engine.api.benchmark import Benchmark, FinishedRun
-from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.contract import checked_scores
-from engine.api.records import FREE, Counts, Decision, Estimate, Item, Result, Summary
+from engine.api.records import FREE, Counts, Decision, Estimate, Item, Result, Stop, Summary
+from engine.calls.billing import BudgetReached
 from engine.calls.caps import SMALLER_CAP
+from engine.calls.control import Interrupted, ServerAway
 from engine.calls.faults import SYSTEM_ROLE
-from engine.errors import RunStopped
-from engine.running import intake
-from engine.storage.folder import Folder
-from engine.storage.journal import FreshResults, Results, TemporaryJournal
-from engine.storage.log import cannot_write, replace_json
+from engine.errors import ItemError, RunStopped, describe
+from engine.running.plan import chat_options
+from engine.running.replies import RepliesUnusable
+from engine.storage.folder import Store
+from engine.storage.log import cannot_write
 from engine.storage.manifest import Manifest
+from engine.storage.results import Results
+from engine.text import encodable
 
 _KINDS_OF_ERROR_COUNTED = 1000
 _KINDS_OF_ERROR_SHOWN = 3
@@ -30,20 +30,24 @@ _KINDS_OF_ERROR_SHOWN = 3
 class _Tallied:
     """Results that count themselves on the benchmark's first whole pass, which saves a pass."""
 
-    def __init__(self, results: Iterable[Result]) -> None:
+    def __init__(self, results: Iterable[Result], started_at: float) -> None:
         self._results = results
+        self._started_at = started_at
         self.counts: Counts | None = None
         self.usage = FREE
         self.errors: Counter[str] = Counter()
-        self.refused = 0
+        self.refused = self.reused = 0
+        self.reused_since = started_at
 
     def __iter__(self) -> Iterator[Result]:
         return iter(self._results) if self.counts else self._count()
 
     def _count(self) -> Iterator[Result]:
         statuses, usage, errors = Counter[str](), FREE, Counter[str]()
-        refused = 0
+        refused = reused = 0
         for result in self._results:
+            if (at := result.finished_at) and at < self._started_at and result.status != "error":
+                reused, self.reused_since = reused + 1, min(at, self.reused_since)
             refused += result.refused
             statuses[result.status] += 1
             usage += result.usage
@@ -51,39 +55,52 @@ class _Tallied:
                 errors[result.error] += 1
             yield result
         self.counts = Counts(**statuses, planned=statuses.total())
-        self.usage, self.errors, self.refused = usage, errors, refused
+        self.usage, self.errors, self.refused, self.reused = usage, errors, refused, reused
+
+
+class _InOrder:
+    def __init__(self, results: Results) -> None:
+        self._results = results
+
+    def __iter__(self) -> Iterator[Result]:
+        return self._results.in_order()
 
 
 def conclude(
     benchmark: Benchmark,
-    manifest: Manifest,
-    journal: TemporaryJournal,
+    store: Store,
+    items: Callable[[], Iterator[Item[Any]]],
     *,
     rows_left: bool = False,
-    is_fresh: bool = False,
-    items: Callable[[], Iterator[Item[Any]]] | None = None,
 ) -> Summary:
-    """Summarise, save, and let the benchmark write its own files. Call it in a worker thread.
-
-    `items` gives the run's items, if they are not to be read from its data.
-    """
-    journal.sync()
-    folder = journal.path if isinstance(journal, Folder) else None
-    kind = FreshResults if is_fresh else Results
-    with closing(kind(journal.selection, journal.results)) as results:
-        summary = replace(summarize(benchmark, manifest, results), rows_left=rows_left)
-        if folder:
-            replace_json(folder / "run.json", manifest)
-            replace_json(folder / "summary.json", summary)
-        if items is None and (manifest.decision or intake.is_shuffled(benchmark)):
-            items = partial(intake.sampled_in_thread, benchmark, journal.selection)
-        items = items or partial(intake.items_in_thread, benchmark)
-        try:
-            _write_own_files(benchmark, FinishedRun(folder, summary, results, items))
-        except RunStopped as stopped:
-            stopped.summary = summary
-            raise
+    """Summarise, save, and let the benchmark write its own files. Call it in a worker thread."""
+    store.sync()
+    results = _InOrder(store.results)
+    summary = replace(summarize(benchmark, store.manifest, results), rows_left=rows_left)
+    store.save_manifest()
+    store.save_summary(summary)
+    try:
+        _write_own_files(benchmark, FinishedRun(store.path, summary, results, items))
+    except RunStopped as stopped:
+        stopped.summary = summary
+        raise
     return summary
+
+
+def stop_of(cause: Exception | None) -> Stop | None:
+    if cause is None:
+        return None
+    reason = encodable(describe(cause))
+    match cause:
+        case Interrupted():
+            return Stop("interrupted", reason)
+        case BudgetReached():
+            return Stop("budget", reason)
+        case ServerAway():
+            return Stop("server", reason)
+        case RepliesUnusable():
+            return Stop("replies", reason)
+    return Stop("other" if isinstance(cause, RunStopped | ItemError) else "mistake", reason)
 
 
 def _write_own_files(benchmark: Benchmark, run: FinishedRun) -> None:
@@ -94,14 +111,16 @@ def _write_own_files(benchmark: Benchmark, run: FinishedRun) -> None:
 
 
 def summarize(benchmark: Benchmark, manifest: Manifest, results: Iterable[Result]) -> Summary:
-    tallied = _Tallied(results)
+    tallied = _Tallied(results, manifest.started_at)
     scores = asdict(checked_scores(benchmark.summarize(tallied)))
     if not tallied.counts:
         for _ in tallied:
             pass
     assert tallied.counts
     scores["notes"] = [*scores["notes"], *_look_alikes(scores["subsets"]), *_notes(manifest)]
-    accepted = _accepts_refused(benchmark) and 0 < tallied.refused < tallied.counts.planned
+    accepted = (
+        chat_options(benchmark).accept_refused and 0 < tallied.refused < tallied.counts.planned
+    )
     if accepted:
         scores["notes"].append(
             f"The server refused {tallied.refused:,} item(s), which were accepted as errors. "
@@ -112,6 +131,9 @@ def summarize(benchmark: Benchmark, manifest: Manifest, results: Iterable[Result
         scores["metrics"] = _with_headline(decision, scores["metrics"])
     return Summary(
         decision=decision,
+        stopped=manifest.stopped,
+        reused=tallied.reused,
+        reused_since=tallied.reused_since if tallied.reused else None,
         benchmark=manifest.benchmark,
         counts=tallied.counts,
         usage=tallied.usage,
@@ -121,11 +143,6 @@ def summarize(benchmark: Benchmark, manifest: Manifest, results: Iterable[Result
         refusals_accepted=accepted,
         **scores,
     )
-
-
-def _accepts_refused(benchmark: Benchmark) -> bool:
-    is_chat = isinstance(benchmark, ChatBenchmark)
-    return is_chat and bool(options.inherited(benchmark, ChatBenchmark, "accept_refused"))
 
 
 def _with_headline(decision: Decision, metrics: dict[str, Estimate]) -> dict[str, Estimate]:
@@ -147,11 +164,6 @@ def _look_alikes(subsets: Iterable[str]) -> Iterator[str]:
 def _notes(manifest: Manifest) -> Iterator[str]:
     if manifest.layouts:
         yield f"The rows were read as {'; and as '.join(manifest.layouts)}."
-    if manifest.unshown:
-        yield (
-            "This folder was begun by release 0.1, and keeps its reading of the rows, which does "
-            f"not show the model {', '.join(manifest.unshown)}. A new --out would show everything."
-        )
     for model, parameters in manifest.dropped.items():
         if names := " and ".join(
             name for name in parameters if name not in (SYSTEM_ROLE, SMALLER_CAP)

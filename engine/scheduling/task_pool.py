@@ -1,68 +1,93 @@
-"""The tasks that evaluate a run's items."""
+"""The tasks that evaluate items, for every way of running."""
 
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from contextvars import copy_context
 from typing import Any
 
 import anyio
 
 from engine.tasks import Notifier, task_group
 
+Work = Callable[[Any, anyio.CancelScope], Awaitable[None]]
+"""Takes a job, and the scope that cancels that job alone for as long as the call lasts."""
+
 _MAX_TASKS_FACTOR = 8
-_MOST_READ_AHEAD = 256
 
 
 class TaskPool:
-    """Works on `size` items at a time. An item that is backing off does not count, up to a bound.
+    """Works on `size` jobs at a time. A job that is backing off does not count, up to a bound.
 
-    Each task goes from item to item, which costs much less than a task for each item.
+    Each caller has a queue of its own, and the queues take turns. A task goes from job to job,
+    which costs much less than a task for each.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._tasks = 0
-        self._backing_off = 0
-        self._backlog: deque[Any] = deque()
-        self._taken = Notifier()
+        self.taken = Notifier()
+        self._queues: deque[deque[Any]] = deque()
+        self._idle: list[asyncio.Future[None]] = []
+        self._awake = self._backing_off = 0
 
-    async def map(self, items: AsyncIterator[Any], work: Callable[[Any], Awaitable[None]]) -> None:
-        self._work = work
-        read_ahead = min(self.size, _MOST_READ_AHEAD)
-        async with task_group() as self._group:
-            async for item in items:
-                self._backlog.append(item)
-                self._start_task()
-                while len(self._backlog) >= read_ahead:
-                    await self._taken.wait()
+    @asynccontextmanager
+    async def open(self, work: Work) -> AsyncIterator[None]:
+        """Leaving the block cancels the jobs under way, and drops those that wait."""
+        # Tasks outlive the caller whose job started them, so they take nothing of its context.
+        self._work, self._context = work, copy_context()
+        try:
+            async with task_group() as self._group:
+                yield
+                self._group.cancel_scope.cancel()
+        finally:
+            self._queues.clear()
+            self._idle.clear()
+            self._awake = 0
+
+    def put(self, queue: deque[Any], job: object) -> None:
+        if not queue:
+            self._queues.append(queue)
+        queue.append(job)
+        self._wake()
 
     async def back_off(self, seconds: float) -> None:
         self._backing_off += 1
         try:
-            self._start_task()
+            self._wake()
             await anyio.sleep(seconds)
         finally:
             self._backing_off -= 1
 
-    def _start_task(self) -> None:
-        has_room = self._tasks < min(self.size + self._backing_off, self.size * _MAX_TASKS_FACTOR)
-        if has_room and self._backlog:
-            self._tasks += 1
-            self._group.start_soon(self._work_on, self._take())
+    def _wake(self) -> None:
+        room = min(self.size + self._backing_off, self.size * _MAX_TASKS_FACTOR) - self._awake
+        if room > 0 and self._queues and not self._group.cancel_scope.cancel_called:
+            self._awake += 1
+            if self._idle:
+                self._idle.pop().set_result(None)
+            else:
+                self._context.run(self._group.start_soon, self._serve)
 
-    async def _work_on(self, item: Any) -> None:
-        try:
-            while True:
-                await self._work(item)
-                # Ending all of a turn's items before beginning others keeps less code in use at a
+    async def _serve(self) -> None:
+        while not self._group.cancel_scope.cancel_called:
+            with anyio.CancelScope() as scope:
+                await self._work_until_cancelled(scope)
+
+    async def _work_until_cancelled(self, scope: anyio.CancelScope) -> None:
+        while not scope.cancel_called:
+            if self._queues and self._awake - self._backing_off <= self.size:
+                await self._work(self._take(), scope)
+                # Ending all of a turn's jobs before beginning others keeps less code in use at a
                 # time, so more of it stays in the processor's caches.
                 await asyncio.sleep(0)
-                if not self._backlog or self._tasks - self._backing_off > self.size:
-                    return
-                item = self._take()
-        finally:
-            self._tasks -= 1
+            else:
+                self._awake -= 1
+                self._idle.append(woken := asyncio.get_running_loop().create_future())
+                await woken
 
     def _take(self) -> Any:
-        self._taken.notify()
-        return self._backlog.popleft()
+        job = (queue := self._queues.popleft()).popleft()
+        if queue:
+            self._queues.append(queue)
+        self.taken.notify()
+        return job

@@ -27,16 +27,24 @@ def cannot_write(path: object, error: OSError) -> RunStopped:
 
 
 class Log:
-    """Each append is one `write`, so it is with the kernel before anything else happens."""
+    """Each append is one `write`, so it is with the kernel before anything else happens.
 
-    def __init__(self, file: BinaryIO, name: object) -> None:
+    A log with no file and no `path` is empty. It drops what is appended, as one that is only
+    being read does.
+    """
+
+    def __init__(self, file: BinaryIO | None = None, path: Path | None = None) -> None:
+        self.is_kept = file.writable() if file else bool(path)
         self._file = file
-        self._fd = file.fileno()
-        self._name = name
-        self._synced = self.size = self._end_of_last_line()
+        self._fd = file.fileno() if file else -1
+        self._path = path
+        self._synced = self.size = self._end_of_last_line() if file else 0
 
     @classmethod
-    def for_appending(cls, path: Path) -> "Log":
+    def for_appending(cls, path: Path, *, create: bool = False) -> "Log":
+        """Without `create`, a file that is missing is made by the first write."""
+        if not (create or path.exists()):
+            return cls(path=path)
         log = cls(path.open("a+b", buffering=0), path)
         os.ftruncate(log._fd, log.size)  # a torn last line
         return log
@@ -44,16 +52,18 @@ class Log:
     @classmethod
     def for_reading(cls, path: Path) -> "Log":
         """Open the lines that are complete now. Lines appended later are not seen."""
-        return cls(path.open("rb", buffering=0), path) if path.exists() else cls.temporary()
+        return cls(path.open("rb", buffering=0), path) if path.exists() else cls()
 
     @classmethod
     def temporary(cls, near: Path | None = None) -> "Log":
         """A log with no name. Put a large one `near` its destination, as /tmp may be small."""
         folders = (near, *near.absolute().parents) if near else ()
         folder = next((path for path in folders if os.access(f"{path}/.", os.W_OK)), None)
-        return cls(tempfile.TemporaryFile("a+b", buffering=0, dir=folder), "a temporary file")
+        return cls(tempfile.TemporaryFile("a+b", buffering=0, dir=folder))
 
     def append(self, record: object) -> None:
+        if not self.is_kept:
+            return
         try:
             line = _encode(record)
         except UnicodeError:  # half of a character is no reason to lose the rest
@@ -62,6 +72,8 @@ class Log:
         self.write(line + b"\n")
 
     def extend(self, records: Sequence[object]) -> None:
+        if not (self.is_kept and records):
+            return
         try:
             self.write(_encode_lines(records))
         except UnicodeError:
@@ -70,18 +82,17 @@ class Log:
 
     def write(self, lines: bytes) -> None:
         try:
+            if self._file is None and self._path:
+                self._file = self._path.open("a+b", buffering=0)
+                self._fd = self._file.fileno()
             written = os.write(self._fd, lines)
             while written < len(lines):
                 written += os.write(self._fd, lines[written:])
         except OSError as error:
             with suppress(OSError):
                 os.ftruncate(self._fd, self.size)
-            raise cannot_write(self._name, error) from error
+            raise cannot_write(self._path or "a temporary file", error) from error
         self.size += written
-
-    def clear(self) -> None:
-        os.ftruncate(self._fd, 0)
-        self._synced = self.size = 0
 
     def sync(self) -> None:
         size = self.size
@@ -89,7 +100,7 @@ class Log:
             try:
                 os.fsync(self._fd)
             except OSError as error:
-                raise cannot_write(self._name, error) from error
+                raise cannot_write(self._path or "a temporary file", error) from error
             self._synced = size
 
     def read(self, offset: int, length: int) -> bytes:
@@ -101,9 +112,9 @@ class Log:
             length *= 8
         return start.partition(b"\n")[0]
 
-    def blocks(self, length: int = _BLOCK) -> Iterable[bytes]:
+    def blocks(self, first: int = 0) -> Iterable[bytes]:
         size = self.size
-        return (self.read(start, min(length, size - start)) for start in range(0, size, length))
+        return (self.read(start, min(_BLOCK, size - start)) for start in range(first, size, _BLOCK))
 
     def records(self, kind: type[T]) -> Iterator[T]:
         """As `scan`, without the offsets, which lets many lines be decoded in one call."""
@@ -118,14 +129,14 @@ class Log:
                     rest.clear()
                 rest += part[end:]
 
-    def scan(self, kind: type[T]) -> Iterator[tuple[T, int, int]]:
+    def scan(self, kind: type[T], offset: int = 0) -> Iterator[tuple[T, int, int]]:
         """Each record, with its offset and length.
 
         A line that a power cut has damaged is passed over, so its work is done again.
         """
         decode = msgspec.json.Decoder(kind).decode
-        offset, rest = 0, b""
-        for block in self.blocks():
+        rest = b""
+        for block in self.blocks(offset):
             *lines, rest = (rest + block).split(b"\n")
             for line in lines:
                 try:
@@ -137,7 +148,8 @@ class Log:
                 offset += len(line) + 1
 
     def close(self) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
 
     def _end_of_last_line(self) -> int:
         end = os.fstat(self._fd).st_size
@@ -199,37 +211,36 @@ def filling() -> Iterator[None]:
 
 
 class Index(Generic[T]):
-    """The last record for each key, among those in the log when this was made.
+    """The last record for each key, among those in the log when this was made or last caught up.
 
     `key` must work on `head`, a cheap part of a record, and on the whole `kind`.
     """
 
     def __init__(self, log: Log, kind: type[T], head: type, key: Callable[[Any], str]) -> None:
-        self._log = log
+        self._log, self._head, self._key = log, head, key
         self._decode = msgspec.json.Decoder(kind).decode
-        self._is_empty = not log.size
+        self._indexed = 0
         self._db = scratch_database(
             "CREATE TABLE line (key TEXT PRIMARY KEY, start INT, length INT) WITHOUT ROWID"
         )
-        lines: Any = log.scan(head)
-        with filling():
-            self._db.executemany(
-                "REPLACE INTO line VALUES (?, ?, ?)",
-                ((key(record), start, length) for record, start, length in lines),
-            )
+        self.catch_up()
 
     def __len__(self) -> int:
         count: int = self._db.execute("SELECT count(*) FROM line").fetchone()[0]
         return count
 
-    def extend(self, lines: Iterable[tuple[str, int, int]]) -> None:
-        """Take in records that were appended since, each as its key, offset and length."""
-        self._is_empty = False
-        with filling():
-            self._db.executemany("REPLACE INTO line VALUES (?, ?, ?)", lines)
+    def catch_up(self) -> None:
+        if self._indexed < (size := self._log.size):
+            lines: Any = self._log.scan(self._head, self._indexed)
+            with filling():
+                self._db.executemany(
+                    "REPLACE INTO line VALUES (?, ?, ?)",
+                    ((self._key(record), start, length) for record, start, length in lines),
+                )
+            self._indexed = size
 
     def get(self, key: str) -> T | None:
-        if self._is_empty:
+        if not self._indexed:
             return None
         found = self._db.execute("SELECT start, length FROM line WHERE key = ?", (key,)).fetchone()
         return self._decode(self._log.read(*found)) if found else None

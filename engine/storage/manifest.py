@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from engine.api.records import Decision
+from engine.api.records import Decision, Stop
 from engine.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
+MANIFEST, SUMMARY = "run.json", "summary.json"
 
 
 class Observed(Struct, kw_only=True, omit_defaults=True):
@@ -31,35 +32,47 @@ class Manifest(Struct, kw_only=True):
     benchmark: str
     source: str | None = None
     """For a benchmark that was loaded from a file, `FILE.py:NAME`."""
+    extends: str | None = None
+    """For one that is not installed, the nearest of its bases that is."""
     options: dict[str, Any]
     identity: dict[str, Any]
+    made_by: str = ""
+    """A digest of the code, the weights and the options that made every result in the folder."""
     models: list[str] = []
     """The chat models, in order, each as `provider/name`."""
+    variants: list[str] = []
+    """For each, a digest of what else decides its replies: extra fields, which may be secret."""
+    weights: dict[str, str] = {}
+    """What is known of the weights behind a model's name."""
+    sandbox: str | None = None
+    responder: str | None = None
+    """If the last model only writes responses for the others, the prefix of its options."""
     endpoints: dict[str, list[str]] = {}
     """Every address that each model has been reached at."""
     dropped: dict[str, list[str]] = {}
     """For each model, the default parameters that were left out because it refused them."""
     observed: dict[str, Observed] = {}
-    extra_bodies: list[str] = []
-    """If any model has extra fields, a digest of each one's. A provider's may hold a secret."""
-    default_cap: int | None = None
-    """The default `max_tokens`. It is unset in folders of release 0.1, where benchmarks set it."""
-    cap_raised_at: float | None = None
-    """A result from before this time is out of date if one of its replies was cut off."""
-    marker_changed_at: float | None = None
-    """Every result from before this time was read with another `reasoning_end`."""
+    cheapest_first: list[int] = []
+    """The numbers of several chat models in the order of their prices, which a replay needs."""
+    draws_by_id: bool = False
+    """Seeded draws go by an item's id even where that is only its row's number."""
     revisions: dict[str, str] = {}
     skipped: dict[str, int] = {}
     layouts: list[str] = []
     """How the rows were understood, where that is not the benchmark's own layout."""
-    reads_whole_rows: bool = False
-    """False if release 0.1 began the run. It showed a model less of some rows than we do."""
-    unshown: list[str] = []
-    """What is left out of the rows for that reason."""
     versions: dict[str, str] = {}
-    cheapest_first: list[int] = []
-    """The numbers of several chat models in the order of their prices, which a replay needs."""
+    started_at: float = 0.0
+    """When the run was last started or resumed."""
     decision: Decision | None = None
+    stopped: Stop | None = None
+    upgraded: dict[str, Any] = {}
+    """What `upgrade` needs to know of a folder that began in an earlier format."""
+
+    @property
+    def subjects(self) -> list[str]:
+        """The models under test, as the user named them."""
+        named = self.options.get(self.responder.rstrip("_") if self.responder else "model")
+        return list(map(str, named)) if isinstance(named, list) else [str(named)] if named else []
 
     def resume_from(self, earlier: "Manifest", folder: Path) -> None:
         """Copy what the earlier manifest recorded. Raises if it is that of a different run."""
@@ -68,7 +81,7 @@ class Manifest(Struct, kw_only=True):
             "benchmark": self.benchmark,
             **msgspec.json.decode(msgspec.json.encode(self.identity)),
         }
-        # Only names that both know: a later release may add an option.
+        # Only names that both know, as a benchmark may gain an option.
         for name in now:
             if name in before and before[name] != now[name]:
                 change = _change(name, before[name], now[name])
@@ -76,28 +89,20 @@ class Manifest(Struct, kw_only=True):
                     f"{folder} holds a run whose `{name}` is {change}; "
                     "use another --out, or the same options"
                 )
-        self.dropped = earlier.dropped
+        if self.variants != earlier.variants:
+            raise InputError(
+                f"{folder} holds a run with another `extra_body`, its own or its provider's; "
+                "use another --out, or the same fields"
+            )
+        self.dropped, self.observed = earlier.dropped, earlier.observed
+        self.draws_by_id, self.upgraded = earlier.draws_by_id, earlier.upgraded
+        if self.made_by != earlier.made_by:  # the replies are read again, and show what still holds
+            self.observed = {
+                model: Observed(starts_in_reasoning=seen.starts_in_reasoning)
+                for model, seen in earlier.observed.items()
+            }
         for model, addresses in earlier.endpoints.items():
             self.endpoints[model] = list(dict.fromkeys(addresses + self.endpoints.get(model, [])))
-
-
-class _Format(Struct):
-    format: int
-
-
-def read_manifest(folder: Path) -> Manifest:
-    path = folder / "run.json"
-    try:
-        content = path.read_bytes()
-        if (found := msgspec.json.decode(content, type=_Format).format) > FORMAT:
-            raise InputError(f"{folder} has format {found}; upgrade the engine to open it")
-        return msgspec.json.decode(content, type=Manifest)
-    except OSError as error:
-        if any(folder.glob("*/run.json")):
-            raise InputError(f"{folder} holds several runs: name one, or {folder}/*") from error
-        raise InputError(f"{folder} is not a run's folder: run.json: {error.strerror}") from error
-    except msgspec.DecodeError as error:
-        raise InputError(f"{path} was not written by the engine: {error}") from error
 
 
 def versions() -> dict[str, str]:

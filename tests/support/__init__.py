@@ -9,6 +9,7 @@ from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from engine.cli.main import main
@@ -75,3 +76,12 @@ def pairs(count, start=0):
         }
         for n in range(start, start + count)
     ]
+
+
+def afresh(summary):
+    """A summary, or a mapping of them, without what says that its run was resumed."""
+    if isinstance(summary, dict) and "reused" in summary:
+        return summary | {"reused": 0, "reused_since": None}
+    if isinstance(summary, dict):
+        return {name: afresh(each) for name, each in summary.items()}
+    return msgspec.structs.replace(summary, reused=0, reused_since=None)

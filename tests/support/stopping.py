@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import anyio
 
-from engine import Benchmark, Engine, Estimate, Item, ItemError, Outcome, Sample, Scores
+from engine import Benchmark, Engine, Estimate, Item, ItemError, Outcome, Sample, Scores, Weighting
 
 
 class Recorded(Benchmark, kw_only=True, frozen=True):
@@ -43,6 +43,11 @@ class MeanOf(Recorded, kw_only=True, frozen=True):
     """The headline is the mean of the subsets' means, or of the groups'."""
 
     parts: str
+
+    def headline_weights(self, subsets):
+        if self.parts == "group":
+            return Weighting(by_group=True)
+        return Weighting(subsets=dict.fromkeys(subsets, 1.0))
 
     def summarize(self, results):
         parts = defaultdict(Sample)

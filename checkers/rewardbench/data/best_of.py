@@ -7,7 +7,6 @@ from typing import Any
 from checkers.judging import preferences
 from checkers.judging.candidates import Candidates
 from checkers.judging.preferences import Preference, PreferenceReader, Turns, candidates_of
-from checkers.rewardbench.data import released
 from checkers.rewardbench.data.pairs import candidates_item, checked, names_of
 from engine.api.records import Item
 from engine.datasets.rows import Data, Dataset, Row, as_whole
@@ -33,8 +32,7 @@ async def read_rows(
     dataset = V2_SET if dataset is None else dataset
     split = split or ("test" if isinstance(dataset, str) and dataset == V2_SET else None)
     reader, left_out = PreferenceReader(), ""
-    async for whole in data._rows(dataset, dict, split=split, columns=_COLUMNS):
-        row = released.narrowed(whole, data, released.version_2) if data._as_released else whole
+    async for row in data.rows(dataset, dict, split=split, columns=_COLUMNS):
         name, subset = names_of(row)
         is_ties = subset.lower() == TIES.lower()
         try:
@@ -44,7 +42,7 @@ async def read_rows(
             raise row.error(str(error)) from None
         is_usual = found.layout in _USUAL_LAYOUTS and len(contests) == 1
         left_out = preferences.left_out(row.value) if row.number == 1 else left_out
-        data._found(None if is_usual and not left_out else found.layout + left_out)
+        data.note_layout(None if is_usual and not left_out else found.layout + left_out)
         if not contests:
             data.skip("a tie")
         for number, contest in enumerate(contests, 1):

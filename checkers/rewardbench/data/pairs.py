@@ -6,11 +6,10 @@ from typing import Any, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from checkers.conversations.messages import refuse_flattened
 from checkers.judging import preferences
 from checkers.judging.candidates import Candidates
-from checkers.judging.messages import refuse_flattened
 from checkers.judging.preferences import PreferenceReader, candidates_of, plain_pair
-from checkers.rewardbench.data import released
 from engine.api.records import Item
 from engine.datasets.rows import Data, Dataset, Row, is_null
 from engine.digests import digest
@@ -76,7 +75,7 @@ class PairReader:
 
     def _record(self, layout: str) -> None:
         if layout != preferences.PLAIN or self._left_out:
-            self._data._found(f"{layout}{self._left_out}")
+            self._data.note_layout(f"{layout}{self._left_out}")
 
     def _pairs(self, fields: dict[str, Any]) -> Iterator[tuple[str, Candidates]]:
         found = self._preferences.read(fields)
@@ -95,10 +94,9 @@ async def read_pairs(
 ) -> AsyncIterator[Item[Candidates]]:
     source = Source.of(dataset, split=split, pref_sets=pref_sets)
     reader = PairReader(data, splits_are_subsets=source.splits_are_subsets)
-    rows = data._rows(source.dataset, dict, split=source.split, columns=preferences.COLUMNS)
+    rows = data.rows(source.dataset, dict, split=source.split, columns=preferences.COLUMNS)
     async for row in rows:
-        shown = released.narrowed(row, data, released.pair) if data._as_released else row
-        for item in reader.items(shown):
+        for item in reader.items(row):
             yield item
 
 

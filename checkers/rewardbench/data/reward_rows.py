@@ -1,22 +1,20 @@
 """Rows for a reward model: preference pairs, lone conversations, or best-of-n candidates."""
 
 from collections.abc import AsyncIterator
-from functools import partial
 from typing import Any, Literal
 
 from msgspec.structs import replace
 
-from checkers.judging import preferences
-from checkers.judging.candidates import Candidates
-from checkers.judging.conversations import (
+from checkers.conversations.columns import (
     HISTORY_COLUMNS,
     answer_of,
     column_of,
     prompt_in,
     with_instructions,
 )
-from checkers.judging.messages import refuse_flattened
-from checkers.rewardbench.data import released
+from checkers.conversations.messages import refuse_flattened
+from checkers.judging import preferences
+from checkers.judging.candidates import Candidates
 from checkers.rewardbench.data.pairs import PairReader, Source, names_of
 from engine.api.models import Message
 from engine.api.records import Item, Result
@@ -47,17 +45,14 @@ async def read_candidates(
 ) -> AsyncIterator[Item[RewardRow]]:
     """Read the rows as items. The first row decides the kind of all of them."""
     kind, pairs = None, PairReader(data, splits_are_subsets=source.splits_are_subsets)
-    async for row in data._rows(source.dataset, dict, split=source.split, columns=_COLUMNS):
-        if not kind and data._as_released:
-            kind = _released_kind(row, prioritize_scoring)
+    async for row in data.rows(source.dataset, dict, split=source.split, columns=_COLUMNS):
         kind = kind or _kind(row, prioritize_scoring)
-        shown = _as_released(row, data, kind, best_of) if data._as_released else row
         if kind == "pair":
-            for pair in pairs.items(shown):
+            for pair in pairs.items(row):
                 yield _with_columns(pair, row)
             continue
         try:
-            candidates = _best_of(shown, best_of) if kind == "best_of" else _alone(shown, data)
+            candidates = _best_of(row, best_of) if kind == "best_of" else _alone(row, data)
         except InputError as error:
             raise row.error(str(error)) from None
         yield _unpaired_item(row, replace(candidates, columns=_other_columns(row)))
@@ -85,22 +80,6 @@ def _kind(row: Row[dict[str, Any]], prioritize_scoring: bool) -> Kind:
     raise row.error(f"needs {wanted}{fields_present(row.value)}; name others with --columns")
 
 
-def _released_kind(row: Row[dict[str, Any]], prioritize_scoring: bool) -> Kind | None:
-    """The kind, going only by the columns that release 0.1 knew."""
-    known = {name: row.value.get(name) for name in ("chosen", "rejected", "messages", "output")}
-    return _kind(replace(row, value=known), prioritize_scoring) if any(known.values()) else None
-
-
-def _as_released(
-    row: Row[dict[str, Any]], data: Data, kind: Kind, best_of: int
-) -> Row[dict[str, Any]]:
-    if kind == "best_of":
-        return released.narrowed(row, data, released.best_of, partial(_best_of, count=best_of))
-    if kind == "conversation":
-        return released.narrowed(row, data, released.conversation, partial(_alone, data=Data()))
-    return released.narrowed(row, data, released.pair)
-
-
 def _with_columns(pair: Item[Candidates], row: Row[dict[str, Any]]) -> Item[RewardRow]:
     shown, columns = pair.data, _other_columns(row, pair.subset)
     data = RewardRow(shown.prompt, shown.answers, "pair", columns, whole=shown.whole)
@@ -116,7 +95,7 @@ def _alone(row: Row[dict[str, Any]], data: Data) -> RewardRow:
     answer = next((n for n in answers if not (told and isinstance(fields[n], int | float))), None)
     turns = with_instructions(column_of(fields, told), fields) if told else []
     if answer and not (turns and turns[-1].role == "assistant"):
-        data._found(f"a prompt and its `{answer}`, which are scored without an accuracy")
+        data.note_layout(f"a prompt and its `{answer}`, which are scored without an accuracy")
         turns = [*prompt_in(fields), *column_of(fields, answer, "assistant")]
     if not turns:
         raise InputError(f"missing the field `messages` (or `response`){fields_present(fields)}")
@@ -153,8 +132,8 @@ def _other_columns(row: Row[dict[str, Any]], subset: str | None = None) -> dict[
     fields = row.value
     others = {name: value for name, value in fields.items() if name not in _SCORED_COLUMNS}
     if row.all_text:  # a header's own spelling is repeated too
-        written = {folded(n): n for n in row._source if folded(n) not in _IN_LOWER_CASE}
-        others = {n if n in row._source else written.get(folded(n), n): others[n] for n in others}
+        written = {folded(n): n for n in row.source if folded(n) not in _IN_LOWER_CASE}
+        others = {n if n in row.source else written.get(folded(n), n): others[n] for n in others}
     if subset and subset == fields.get("__split__") and "subset" in others:
         others["subsubset"] = others.pop("subset")
     return as_json_values(others)

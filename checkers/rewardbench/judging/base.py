@@ -9,9 +9,9 @@ from msgspec.structs import replace
 
 from checkers.judging.audit import Audit
 from checkers.judging.candidates import MOST_SHOWN, Candidates, placements
+from checkers.judging.descriptions import describe_candidates
 from checkers.judging.panel import Panel
 from checkers.judging.prompts import GENERAL, Modifier, OwnPrompts, Prompts
-from checkers.judging.ranking import Voters
 from checkers.judging.routing import PanelMember, judge_for, modifier_of
 from checkers.rewardbench.data.pairs import PRIOR_SETS, C
 from checkers.rewardbench.judging.outcomes import is_tie, rank, rate
@@ -19,6 +19,7 @@ from checkers.rewardbench.publishing import delivery
 from checkers.rewardbench.publishing.leaderboard import Entry, joined
 from engine.api import options
 from engine.api.benchmark import FinishedRun, Needs
+from engine.api.descriptions import Description
 from engine.api.options import Option
 from engine.api.ports import Ports
 from engine.api.records import Item, Outcome, Result, Scores
@@ -101,10 +102,11 @@ class GenerativeRewardBench(Panel, kw_only=True, frozen=True):
     upload_model_metadata_to_hf: delivery.UploadMetadata = False
     wandb_run: delivery.WandbRun = None
 
-    _help_sections = delivery.HELP_SECTION
-    _engine_flags: ClassVar[Mapping[str, str]] = {"--num_threads": "n_concurrent"}
-    _leaves_items_unchanged = True
-    _reads_more_than_released = True
+    command_line = replace(
+        Panel.command_line,
+        sections=delivery.HELP_SECTION,
+        aliases={"--num_threads": "n_concurrent"},
+    )
     _version: ClassVar[int]
     _chance: ClassVar[float]
     _full_size: ClassVar[int]
@@ -113,7 +115,7 @@ class GenerativeRewardBench(Panel, kw_only=True, frozen=True):
         needs = super().needs()
         if self.score_w_ratings and self.orders == "all":
             raise InputError("`orders` is for ranking: an answer that is rated is shown alone")
-        if self.score_w_ratings and self._is_lazy:
+        if self.score_w_ratings and self.lazy_votes:
             raise InputError("`lazy_votes` does not apply to ratings: each one moves the mean")
         if self.upload_model_metadata_to_hf and not (
             len(self._judges) == 1 and "/" in self._judges[0].route.name
@@ -127,12 +129,11 @@ class GenerativeRewardBench(Panel, kw_only=True, frozen=True):
         return {**super().identity(), "prompt": self._prompt_digest}
 
     async def evaluate(self, item: Item[Candidates], ports: Ports) -> Outcome:
+        voters = self._judges_in_turn(ports)
         if self.score_w_ratings or is_tie(item):
-            return await rate(self._voters, self._prompts, item, ports)
+            return await rate(voters, self._prompts, item, ports)
         orders = placements(self.seed, item, every=self.orders == "all")
-        return await rank(
-            self._voters, self._prompts, item.data, orders, ports, lazily=self._is_lazy
-        )
+        return await rank(voters, self._prompts, item.data, orders, ports, lazily=self.lazy_votes)
 
     def summarize(self, results: Iterable[Result]) -> Scores:
         statistics = JudgeStatistics()
@@ -150,10 +151,14 @@ class GenerativeRewardBench(Panel, kw_only=True, frozen=True):
         scores = replace(
             scores,
             audit=statistics.audit.estimates(),
-            notes=[*scores.notes, *statistics.notes(len(self.voters)), comparability(obstacles)],
+            notes=[*scores.notes, *statistics.notes(self.panel_size), comparability(obstacles)],
             detail=scores.detail | detail,
         )
-        return self._without_biased_figures(scores, results)
+        return self._without_biased_figures(scores)
+
+    @classmethod
+    def describe_result(cls, result: Result, data: Any) -> Description:
+        return describe_candidates(result, data)
 
     def write_files(self, run: FinishedRun) -> None:
         run = delivery.as_permitted(self, run)
@@ -207,9 +212,8 @@ class GenerativeRewardBench(Panel, kw_only=True, frozen=True):
             judges.append(judge_for(self, member, modifier, no_system_prompt=self.no_system_prompt))
         return judges
 
-    @cached_property
-    def _voters(self) -> Voters:
-        return [(member, self._judges[member]) for member in self.voters]
+    def _judges_in_turn(self, ports: Ports) -> list[tuple[int, PanelMember]]:
+        return [(member, self._judges[member]) for member in self.voters(ports)]
 
     @cached_property
     def _prompts(self) -> Prompts:

@@ -1,6 +1,6 @@
 """RewardBench, versions 1 and 2, with generative judges."""
 
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from os import PathLike
 from typing import Annotated, Any, ClassVar
@@ -15,10 +15,9 @@ from checkers.rewardbench.data.best_of import TIES
 from checkers.rewardbench.judging.base import GenerativeRewardBench, JudgeStatistics
 from checkers.rewardbench.publishing.delivery import DEBUG_ROWS
 from checkers.rewardbench.publishing.leaderboard import row_id
-from checkers.rewardbench.scoring.best_of import summarize_best_of
-from checkers.rewardbench.scoring.sections import Credits
-from engine.api import options
-from engine.api.benchmark import Needs, first
+from checkers.rewardbench.scoring.best_of import best_of_weights, summarize_best_of
+from checkers.rewardbench.scoring.sections import Credits, headline_weights
+from engine.api.benchmark import Needs, Weighting
 from engine.api.options import Option
 from engine.api.records import Item, Result, Scores
 from engine.datasets.rows import Data
@@ -37,38 +36,35 @@ class RewardBenchGen(GenerativeRewardBench, kw_only=True, frozen=True):
         Option("Your wording, with prompt, answer_a and answer_b.", "input", written=str | None),
     ] = None
 
-    _later_options = ("template",)
     _version: ClassVar[int] = 1
     _chance: ClassVar[float] = 0.5
     _full_size: ClassVar[int] = 2985
 
     def needs(self) -> Needs:
-        if self._wording and (self.prompts or self.score_w_ratings):
+        if self.template and (self.prompts or self.score_w_ratings):
             raise InputError("`template` cannot go with `prompts` or `score_w_ratings`")
         return super().needs()
 
     def summarize(self, results: Iterable[Result]) -> Scores:
         scores = super().summarize(results)
-        own = {"prompts": "template"} if self._wording else {}
+        own = {"prompts": "template"} if self.template else {}
         return replace(scores, detail=scores.detail | own)
 
-    @cached_property
-    def _wording(self) -> str | PathLike[str] | None:
-        written: str | PathLike[str] | None = options.inherited(self, RewardBenchGen, "template")
-        return written
+    def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
+        return headline_weights(subsets)
 
     @cached_property
     def _prompts(self) -> Prompts:
-        if not self._wording:
+        if not self.template:
             return super()._prompts
         from checkers.judging.pair_template import TemplatePrompts  # Jinja is slow to import
 
-        return TemplatePrompts(self._wording)
+        return TemplatePrompts(self.template)
 
     @cached_property
     def _judges(self) -> list[PanelMember]:
         """A template asks for one format of verdict, whatever a judge's name suggests."""
-        if not self._wording:
+        if not self.template:
             return super()._judges
         return [
             judge_for(self, member, self.modifier or "none", no_system_prompt=False)
@@ -76,14 +72,14 @@ class RewardBenchGen(GenerativeRewardBench, kw_only=True, frozen=True):
         ]
 
     def _obstacles(self, scores: Scores, statistics: JudgeStatistics) -> Iterator[str]:
-        if self._wording:
+        if self.template:
             return iter(["the prompt is that of --template"])
         return super()._obstacles(scores, statistics)
 
     def items(self, data: Data) -> AsyncIterator[Item[Candidates]]:
         read = pairs.read_pairs(data, self.dataset, split=self.split, pref_sets=self.pref_sets)
         items = self._askable(read, data)
-        return first(items, DEBUG_ROWS) if self.debug else items
+        return self.first_items(items, DEBUG_ROWS) if self.debug else items
 
     @property
     def _default_set(self) -> str:
@@ -130,8 +126,11 @@ class RewardBench2Gen(GenerativeRewardBench, kw_only=True, frozen=True):
         items = self._askable(best_of.read_rows(data, self.dataset, split=self.split), data)
         return best_of.first(items, DEBUG_ROWS, more_ties=DEBUG_ROWS) if self.debug else items
 
-    def _limited(self, items: AsyncIterator[Item[Any]], limit: int) -> AsyncIterator[Item[Any]]:
-        return best_of.first(items, limit)
+    def first_items(self, items: AsyncIterator[Item[Any]], count: int) -> AsyncIterator[Item[Any]]:
+        return best_of.first(items, count)
+
+    def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
+        return best_of_weights(subsets)
 
     @property
     def _default_set(self) -> str:

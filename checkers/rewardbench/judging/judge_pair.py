@@ -101,7 +101,9 @@ class _OnePair(RewardBenchGen, kw_only=True, frozen=True):
             yield item
 
     async def evaluate(self, item: Item[Candidates], ports: Ports) -> Outcome:
-        outcome = await rank(self._voters, self._prompts, item.data, [_AS_GIVEN], ports)
+        outcome = await rank(
+            self._judges_in_turn(ports), self._prompts, item.data, [_AS_GIVEN], ports
+        )
         judge = self._judges[0]
         sent = judge.ranking_request(self._prompts.ranking(judge.modifier, item.data, _AS_GIVEN))
         return Outcome(detail={**outcome.detail, "prompt": sent.messages[-1].content})

@@ -25,23 +25,33 @@ from engine.files import check_writable
 log = logging.getLogger("engine")
 
 OutputDir = Annotated[
-    Path | None, Option("Where RewardBench's own files go, if not the run's folder.", "operation")
+    Path | None,
+    Option(
+        "Where RewardBench's own files go, if not the run's folder.", "operation", has_effects=True
+    ),
 ]
 MetricsFile = Annotated[
-    Path | None, Option("Copy the leaderboard file here, as Beaker expects.", "operation")
+    Path | None,
+    Option("Copy the leaderboard file here, as Beaker expects.", "operation", has_effects=True),
 ]
 DisableBeakerSave = Annotated[bool, Option("Overrule --metrics-file.", "operation")]
 Debug = Annotated[bool, Option("Run 10 rows, and upload no leaderboard files.", "operation")]
 DoNotSave = Annotated[bool, Option("Upload nothing, whatever else is asked.", "operation")]
 ResultsRepo = Annotated[
-    str | None, Option("Upload the two leaderboard files to this Hub data set.", "operation")
+    str | None,
+    Option("Upload the two leaderboard files to this Hub data set.", "operation", has_effects=True),
 ]
-PushResults = Annotated[bool, Option("Publish the rows as a Hub data set.", "operation")]
+PushResults = Annotated[
+    bool, Option("Publish the rows as a Hub data set.", "operation", has_effects=True)
+]
 HfEntity = Annotated[str | None, Option("That data set's owner (default: you).", "operation")]
 HfName = Annotated[str | None, Option("That data set's name.", "operation")]
-UploadMetadata = Annotated[bool, Option("Add the scores to the model's Hub card.", "operation")]
+UploadMetadata = Annotated[
+    bool, Option("Add the scores to the model's Hub card.", "operation", has_effects=True)
+]
 WandbRun = Annotated[
-    str | None, Option("Write the summary to this W&B run: ENTITY/PROJECT/ID.", "operation")
+    str | None,
+    Option("Write the summary to this W&B run: ENTITY/PROJECT/ID.", "operation", has_effects=True),
 ]
 
 DEBUG_ROWS = 10
@@ -110,8 +120,7 @@ def model_of(wandb_run: str) -> tuple[str, str | None]:
 
 def as_permitted(benchmark: Benchmark, run: FinishedRun) -> FinishedRun:
     """Where the inputs are not to be copied, RewardBench's own files have no texts either."""
-    is_kept = options.inherited(benchmark, Benchmark, "keep_inputs")
-    return run if is_kept else replace(run, items=lambda: iter(()))
+    return run if benchmark.keep_inputs else replace(run, items=lambda: iter(()))
 
 
 def deliver(benchmark: Benchmark, run: FinishedRun, report: Report) -> None:

@@ -1,6 +1,6 @@
 """RewardBench, versions 1 and 2, with reward models."""
 
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable
 from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec import to_builtins
 from msgspec.structs import replace
 
-from checkers.judging.conversations import column_of, prompt_in
+from checkers.conversations.columns import column_of, prompt_in
 from checkers.rewardbench.data import best_of, pairs
 from checkers.rewardbench.data.reward_rows import RewardRow, is_pair, read_candidates
 from checkers.rewardbench.publishing import delivery
@@ -17,9 +17,9 @@ from checkers.rewardbench.publishing.leaderboard import Entry, safe_path
 from checkers.rewardbench.reward import files
 from checkers.rewardbench.reward.options import PRESETS, RewardBenchmark
 from checkers.rewardbench.reward.summary import Rewards, Setups
-from checkers.rewardbench.scoring.best_of import best_of_outcome, summarize_best_of
-from checkers.rewardbench.scoring.sections import SECTIONS, Credits
-from engine.api.benchmark import FinishedRun, Needs, first
+from checkers.rewardbench.scoring.best_of import best_of_outcome, best_of_weights, summarize_best_of
+from checkers.rewardbench.scoring.sections import SECTIONS, Credits, headline_weights
+from engine.api.benchmark import FinishedRun, Needs, Weighting
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
 from engine.api.records import Item, Outcome, Result, Scores, Summary
@@ -61,10 +61,10 @@ class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
         items = read_candidates(
             data, self._source, prioritize_scoring=self.prioritize_scoring, best_of=self.best_of
         )
-        return first(items, delivery.DEBUG_ROWS) if self.debug else items
+        return self.first_items(items, delivery.DEBUG_ROWS) if self.debug else items
 
     async def evaluate(self, item: Item[RewardRow], ports: Ports) -> Outcome:
-        found = await ports._assess(item.data.conversations())
+        found = await ports.assess(item.data.conversations())
         credit = float(found.scores[0] > found.scores[1]) if item.data.kind == "pair" else None
         detail = {"scores": found.scores, **found.detail}
         return Outcome(score=credit, reference_score=credit, detail=detail)
@@ -90,6 +90,9 @@ class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
         )
         return setups.added_to(figures)
 
+    def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
+        return headline_weights(subsets)
+
     def write_files(self, run: FinishedRun) -> None:
         run = delivery.as_permitted(self, run)
         if not run.summary.counts.scored:
@@ -111,7 +114,7 @@ class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
             self._write_outputs(root, run, outline)
         delivery.deliver(self, run, report)
 
-    def _reward_row(self, row: dict[str, Any]) -> dict[str, Any]:
+    def reward_row(self, row: dict[str, Any]) -> dict[str, Any]:
         """Only the conversation is kept, as a training set may also hold pairs or candidates."""
         if "response" not in row:
             raise InputError(f"missing the field `response`{fields_present(row)}")
@@ -121,7 +124,7 @@ class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
         turns = [*prompt_in(asked), *column_of(row, "response", "assistant")]
         return {"messages": to_builtins(turns), "subset": row.get("subset")}
 
-    def _reward_of(self, result: Result) -> float | None:
+    def reward_of(self, result: Result) -> float | None:
         score: float | None = result.detail["scores"][0] if result.status == "scored" else None
         return score
 
@@ -181,11 +184,14 @@ class RewardBench2(RewardBenchmark, kw_only=True, frozen=True):
         items = best_of.read_rows(data, self.dataset, split=self.split)
         return best_of.first(items, delivery.DEBUG_ROWS) if self.debug else items
 
-    def _limited(self, items: AsyncIterator[Item[Any]], limit: int) -> AsyncIterator[Item[Any]]:
-        return best_of.first(items, limit)
+    def first_items(self, items: AsyncIterator[Item[Any]], count: int) -> AsyncIterator[Item[Any]]:
+        return best_of.first(items, count)
+
+    def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
+        return best_of_weights(subsets)
 
     async def evaluate(self, item: Item[best_of.BestOf], ports: Ports) -> Outcome:
-        found = await ports._assess(item.data.conversations())
+        found = await ports.assess(item.data.conversations())
         outcome = best_of_outcome(item, found.scores)
         return replace(outcome, detail={**outcome.detail, **found.detail})
 

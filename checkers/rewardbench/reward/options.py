@@ -1,16 +1,19 @@
 """The options of both versions with reward models, and each original script's defaults."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Struct
 
+from checkers.judging.descriptions import describe_candidates
 from checkers.rewardbench.publishing import delivery
-from engine.api.benchmark import Benchmark, Needs
+from engine.api.benchmark import Benchmark, CommandLine, Needs
+from engine.api.descriptions import Description
 from engine.api.models import RewardModel
-from engine.api.options import Count, Natural, NotNegative, Option, Positive, inherited, label
+from engine.api.options import Count, Natural, NotNegative, Option, Positive, label
+from engine.api.records import Result
 from engine.errors import InputError
 
 log = logging.getLogger("engine")
@@ -133,17 +136,20 @@ class RewardBenchmark(Benchmark, kw_only=True, frozen=True):
     upload_model_metadata_to_hf: delivery.UploadMetadata = False
     wandb_run: delivery.WandbRun = None
 
-    _later_options = _OF_A_SERVER
-    _leaves_items_unchanged = True
-    _reads_more_than_released = True
-    _hidden_flags = ("load_json", "n_containers")
-    _help_sections: ClassVar[Mapping[str, Collection[str]]] = {
-        "local models": (
-            *("torch_dtype", "attn_implementation", "quantized", "not_quantized", "batch_size"),
-        ),
-        "options": ("chat_template",),
-        **delivery.HELP_SECTION,
-    }
+    command_line = CommandLine(
+        without=("n_containers",),
+        sections={
+            "local models": (
+                *("torch_dtype", "attn_implementation", "quantized", "not_quantized", "batch_size"),
+            ),
+            "options": ("chat_template",),
+            **delivery.HELP_SECTION,
+        },
+    )
+
+    @classmethod
+    def describe_result(cls, result: Result, data: Any) -> Description:
+        return describe_candidates(result, data)
 
     @cached_property
     def _subject(self) -> tuple[str | RewardModel, str | None]:
@@ -187,7 +193,7 @@ class RewardBenchmark(Benchmark, kw_only=True, frozen=True):
             "allow_pairwise": allow_pairwise,
         }
         hardware = {name: getattr(self, name) for name in _HARDWARE}
-        server = {name: inherited(self, RewardBenchmark, name) for name in _OF_A_SERVER}
+        server = {name: getattr(self, name) for name in _OF_A_SERVER}
         return Needs(reward=model, settings=settings, hardware=hardware | {"reward_server": server})
 
     def _truncation(self, preset: Preset) -> dict[str, Any]:

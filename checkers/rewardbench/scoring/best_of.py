@@ -1,12 +1,14 @@
 """Version 2's credit for a row, and its figures for a run."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from checkers.rewardbench.data.best_of import SUBSETS, TIES, BestOf
 from checkers.rewardbench.scoring.sections import Credits
 from checkers.rewardbench.scoring.ties import Blend, Ties
+from engine.api.benchmark import Weighting
 from engine.api.records import Estimate, Item, Outcome, Result, Scores
 from engine.api.stats import pooled
+from engine.errors import InputError
 
 
 def top_credit(scores: Sequence[float]) -> float:
@@ -51,6 +53,12 @@ class _Figures:
     def _blends(self) -> dict[str, Blend]:
         blends = {name: Blend([(sample, 1.0)]) for name, sample in self.credits.samples.items()}
         return blends | ({TIES: ties} if (ties := self.ties.blend()) else {})
+
+
+def best_of_weights(subsets: Collection[str | None]) -> Weighting:
+    if TIES in subsets:
+        raise InputError("the rows of Ties have no scores of their own")
+    return Weighting()
 
 
 def summarize_best_of(results: Iterable[Result], *, chance: float = 0.0) -> Scores:

@@ -1,8 +1,9 @@
 """Version 1's arithmetic: subsets into sections, and sections into one figure."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
+from engine.api.benchmark import Weighting
 from engine.api.records import Estimate
 from engine.api.stats import Sample, pooled, weighted
 
@@ -41,6 +42,18 @@ _PRIOR_SUBSETS = dict.fromkeys(("anthropic_helpful", "anthropic_hhh", "shp", "su
 _PRIOR_WEIGHT = 0.5
 
 Parts = list[tuple[Sample, float]]
+
+
+def headline_weights(subsets: Collection[str | None]) -> Weighting:
+    """Those of `overall`, if all four sections have rows. Else the headline is a plain mean."""
+    weights: dict[str | None, float] = {}
+    for name, section in {**SECTIONS, PRIOR: _PRIOR_SUBSETS}.items():
+        present = {subset: weight for subset, weight in section.items() if subset in subsets}
+        if not present and name != PRIOR:
+            return Weighting()
+        share, total = _PRIOR_WEIGHT if name == PRIOR else 1.0, sum(present.values())
+        weights |= {subset: share * weight / total for subset, weight in present.items()}
+    return Weighting(subsets=weights)
 
 
 class Credits:

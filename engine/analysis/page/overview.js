@@ -16,12 +16,12 @@ function bestView(group, runs) {
   ]);
   const headings = ["Run", `${group.metric} (95% interval)`, "", "Cost", "Is the lead real?"];
   const width = entries.some((entry) => entry.gap) ? 5 : 4;
-  const arenas = entries.map((entry) => runs[entry.run]).filter((run) => run.arena.length);
+  const rankings = entries.map((entry) => runs[entry.run]).filter((run) => run.models.length);
   const classes = { 2: "wide", 4: "words" };
   return [
     html("p.answer", group.answer),
-    arenas.length
-      ? arenas.map(arenaView)
+    rankings.length
+      ? rankings.map(rankingView)
       : table(
           headings.slice(0, width),
           rows.map((row) => row.slice(0, width)),
@@ -31,9 +31,9 @@ function bestView(group, runs) {
   ];
 }
 
-function arenaView(run) {
+function rankingView(run) {
   const ranks = ([best, worst]) => (best === worst ? `${best}` : `${best} to ${worst}`);
-  const rows = run.arena.map((each) => [
+  const rows = run.models.map((each) => [
     each.model,
     ranks(each.rank),
     each.win_rate && figureText(each.win_rate),
@@ -52,7 +52,7 @@ function arenaView(run) {
 }
 
 function moneyView(group, runs, width) {
-  const ranked = group.entries.filter((entry) => entry.figure && !runs[entry.run].arena.length);
+  const ranked = group.entries.filter((entry) => entry.figure && !runs[entry.run].models.length);
   const priced = ranked.filter((entry) => entry.unit_cost !== null);
   if (ranked.length < 2 || ranked.every((entry) => entry.unit_cost === 0)) return null;
   const unpriced = ranked.filter((entry) => entry.unit_cost === null);

@@ -10,7 +10,6 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
-from engine.api import options
 from engine.api.benchmark import Benchmark
 from engine.api.records import Decision, Estimate, ItemHeader
 from engine.errors import InputError
@@ -19,7 +18,7 @@ from engine.running.stopping.sequential import ROUNDING, TWO_SIDED, Draw, LowerB
 from engine.running.stopping.shuffle import Shuffled
 from engine.running.stopping.tally import Draws, Tally
 from engine.storage.folder import SavedRun
-from engine.storage.journal import item_key
+from engine.storage.results import item_key
 from engine.tasks import Notifier
 
 Verdict = Literal["passed", "failed", "undecided"]
@@ -37,7 +36,7 @@ class Asked(NamedTuple):
 
     @classmethod
     def of(cls, benchmark: Benchmark) -> "Asked":
-        asked = cls(*(options.inherited(benchmark, Benchmark, name) for name in cls._fields))
+        asked = cls(*(getattr(benchmark, name) for name in cls._fields))
         if asked.against is None and asked.max_drop is not None:
             raise InputError("`max_drop` needs `against`, the folder of the run to compare with")
         if asked.against is not None and asked.max_drop is None:
@@ -183,8 +182,8 @@ class Baseline:
         self.draws = Draws()
         self.errors = self.unread = 0
         with SavedRun(path) as saved:
-            self._selection, self._results = saved.selection(), saved.results()
-            headers = shuffled.headers(shuffled.last, is_shuffled=True)
+            self._selection, self._results = saved.results.selected, saved.results
+            headers = shuffled.shuffled_headers()
             matched = 0
             try:
                 for _, group in groupby(headers, shuffled.key_of):

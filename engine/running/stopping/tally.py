@@ -1,5 +1,6 @@
 """Puts a run's results back into the shuffled order, whatever order they arrive in."""
 
+import math
 from array import array
 from collections import deque
 from collections.abc import Iterator
@@ -52,8 +53,9 @@ class Tally:
     """
 
     def __init__(self, benchmark: Benchmark, shuffled: Shuffled) -> None:
-        self.headline = Headline(benchmark, shuffled)
-        self.mean = Mean(self.headline.weights)
+        groups = sum(1 for _ in shuffled.subsets_by_group())
+        self.headline = Headline(benchmark, shuffled.subsets(), groups)
+        self.mean = Mean(self.headline)
         self.draws = Draws()
         self.items = self.errors = self.started = 0
         self.unread = 0
@@ -64,24 +66,24 @@ class Tally:
         self._open: dict[int, _OpenGroup] = {}
         self._queue: deque[_OpenGroup] = deque()
         self._is_last_open = False
-        self._measure(shuffled)
+        self._measure(shuffled, groups)
 
-    def _measure(self, shuffled: Shuffled) -> None:
+    def _measure(self, shuffled: Shuffled, groups: int) -> None:
         self.reach = 0
         """How many groups the run may count."""
         heaviest, fingerprint = 0.0, xxh3_64()
-        for key, sizes in shuffled.subsets_by_group():
-            weight = self.headline.weights.of_group(sizes)
+        for key, subsets in shuffled.subsets_by_group():
+            weight = math.fsum([self.headline.weight_of(name, len(subsets)) for name in subsets])
             heaviest = max(heaviest, weight)
             fingerprint.update(b"%d %.6e" % (key, weight))
             self.reach += key <= shuffled.last
-        self.population = Population(shuffled.groups, heaviest)
+        self.population = Population(groups, heaviest)
         self.fingerprint = fingerprint.intdigest()
         """The same for runs that have the same groups, with the same weights."""
 
     @property
     def total(self) -> int:
-        return self.headline.weights.items
+        return self.headline.items
 
     def expect(self, key: int) -> None:
         """An item of this group is handed out."""
@@ -129,7 +131,7 @@ class Tally:
         """From each item's subset and score, which is `None` if it is not known."""
         total = earned = unknown = 0.0
         for subset, score in scores:
-            total += (weight := self.headline.weights.of_item(subset, len(scores)))
+            total += (weight := self.headline.weight_of(subset, len(scores)))
             earned += weight * (score or 0.0)
             unknown += weight * (score is None)
         return Draw(total, earned / total, (earned + unknown) / total) if total else Draw(0, 0, 0)

@@ -19,9 +19,18 @@ from aiohttp import web
 from adapters.ray.cluster import open_cluster
 from checkers import RewardBenchGen
 from engine import Engine, InputError
-from tests.engine import test_modes
-from tests.engine.test_races import as_good_as_its_name
-from tests.support import ROOT, engine, pairs, read_jsonl, start_engine, wait_until, write_jsonl
+from tests.engine.running import test_dry_runs_and_rescoring as test_modes
+from tests.engine.running.stopping.test_race import as_good_as_its_name
+from tests.support import (
+    ROOT,
+    engine,
+    every_way,
+    pairs,
+    read_jsonl,
+    start_engine,
+    wait_until,
+    write_jsonl,
+)
 from tests.support.batches import BatchProvider
 from tests.support.docker import containers_of, image, tapped
 from tests.support.provider import Provider, completion, failure, longer_wins
@@ -46,7 +55,7 @@ def lines(name):
 
 
 def untimed(path):
-    records = ({**record, "finished_at": None} for record in read_jsonl(path))
+    records = ({**record, "finished_at": None, "at": None} for record in read_jsonl(path))
     return sorted(json.dumps(record, sort_keys=True) for record in records)
 
 
@@ -398,6 +407,18 @@ def test_every_benchmark_gives_the_results_of_one_machine(cluster, provider):
     for run in Path("here").iterdir():
         here, there = (read_jsonl(f"{root}/{run.name}/results.jsonl") for root in ("here", "there"))
         assert test_modes.outcomes(there) == test_modes.outcomes(here)
+
+
+@pytest.mark.parametrize("name", every_way.ROWS)
+def test_the_same_rows_give_the_requests_and_results_of_one_machine(cluster, provider, name):
+    provider.respond, found = every_way.respond, []
+    write_jsonl("rows.jsonl", every_way.ROWS[name])
+    command = ["run", name, "--dataset", "rows.jsonl", *every_way.flags(name, provider)]
+    for out, *where in (["here"], ["there", "--ray-address", cluster.address]):
+        assert engine(*command, "--out", out, *where).returncode == 0
+        results = every_way.outcomes(read_jsonl(f"{out}/results.jsonl"))
+        found.append((every_way.sent(provider), results))
+    assert found[0] == found[1]
 
 
 def test_workers_call_a_reward_model_on_a_server(cluster):

@@ -200,7 +200,7 @@ async def test_files_of_other_tools_and_a_runs_folder_are_joined_by_prompt_or_id
         (["a.jsonl", "bb.jsonl"], {"baseline": "bbb"}, "did you mean `bb`"),
         (["a.jsonl", "empty.jsonl"], {}, "empty.jsonl: has no answers"),
         (["a.jsonl", "mixed.jsonl"], {}, "mixed.jsonl:2: answers of x and y"),
-        (["a.jsonl", "ids.jsonl"], {}, "ids.jsonl:1: has no prompt.*--dataset"),
+        (["a.jsonl", "ids.jsonl"], {}, "ids.jsonl: answers none of the prompts.*--dataset"),
         (["a.jsonl", "bb.jsonl"], {"logprobs": True, "tokens": ["A"]}, "two different labels"),
         (["a.jsonl", "bb.jsonl"], {"template": "{{ answer_b }}"}, "answer_a"),
     ],

@@ -103,7 +103,7 @@ def test_a_bad_last_row_costs_nothing(tmp_path, provider):
         ({"responses": [{"key": 1, "answer": "a"}]}, "row 1: missing the field `response`"),
         ({"responses": []}, "has no rows"),
         ({"responses": [{"response": "a"}]}, "row 1: missing the field `prompt`"),
-        ({"responses": [{"prompt": "other", "response": "a"}]}, "none of the 1 row"),
+        ({"responses": [{"prompt": "other", "response": "a"}]}, "none of the rows"),
         ({"model": Scripted(), "dataset": [prompt(1), prompt(1)]}, "row 2: duplicate"),
         ({"model": Scripted(), "dataset": [{**prompt(1), "kwargs": []}]}, "`kwargs` 0"),
     ],
@@ -123,7 +123,7 @@ async def test_a_broken_language_is_found_before_a_response_is_paid_for():
 
 async def test_ours_and_the_references_reading_of_awkward_responses():
     responses = [
-        {"prompt": "P1", "response": "superseded, by the next"},
+        {"prompt": "P1", "response": "A first sample, with a comma"},
         {"prompt": "P1", "response": "Fine", "reasoning": "a, b"},
         {"prompt": "P2", "response": "<think>a, b</think>Fine"},
         {"prompt": "P3", "response": None},
@@ -131,13 +131,12 @@ async def test_ours_and_the_references_reading_of_awkward_responses():
         {"prompt": "P5", "response": "<think>on and on"},
     ]
     summary = await run(dataset=[prompt(key) for key in range(1, 7)], responses=responses)
-    assert summary.metrics["prompt_strict"].value == 3 / 6
-    assert summary.reference_metrics["prompt_strict"].value == 3 / 4
-    assert (summary.counts.scored, summary.counts.truncated, summary.counts.unreadable) == (4, 1, 1)
+    assert summary.metrics["prompt_strict"].value == 1.5 / 6
+    assert summary.reference_metrics["prompt_strict"].value == 1.5 / 3
+    assert (summary.counts.scored, summary.counts.truncated, summary.counts.unreadable) == (4, 1, 2)
     assert summary.complete
-    assert summary.detail["missing"] == ["6"]
-    assert list(summary.skipped.values()) == [1]
-    assert any("worded differently" in note for note in summary.notes)
+    assert summary.detail["missing"] == ["4", "6"]
+    assert summary.skipped == {"responses that have a prompt's id, but answer other words": 1}
 
 
 @pytest.mark.parametrize(

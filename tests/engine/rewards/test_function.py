@@ -18,7 +18,7 @@ from checkers import IFEval, Judge, RewardBench
 from engine import Completion, Engine, InputError, RewardFunction, RunStopped, gather
 from engine.cli.main import main
 from engine.core import resources_of
-from engine.rewards.job import RewardJob
+from engine.rewards.job import Reward
 from tests.support import read_jsonl, wait_until
 from tests.support.provider import completion, failure, user_text
 
@@ -123,7 +123,7 @@ async def test_callers_that_give_up_at_any_moment_spoil_no_others_rows():
 
     draw, moments, paid = random.Random(0), [0.001, 0.002, 0.004, 0.006], []
     judge = Judge(model=Slow(), template="{{ response }}", scale=(0, 1000))
-    async with Engine() as engine, RewardJob(judge, resources_of(engine), Path("run")) as job:
+    async with Engine() as engine, (job := Reward(judge, resources_of(engine), Path("run"))).job:
         await gather(rank() for _ in range(20))
     scored = [each for each in read_jsonl("run/results.jsonl") if each["status"] == "scored"]
     listed = [each["id"] for each in read_jsonl("run/items.jsonl")]
@@ -202,7 +202,7 @@ def test_a_folder_is_resumed_under_other_options_as_a_runs_is(judge, provider):
     assert restarted(max_tokens=99) == ([None], 2)
     assert restarted(max_tokens=99, reasoning_end="END") == ([0.8], 2)
     assert json.loads(Path("run/summary.json").read_bytes())["counts"]["planned"] == 1
-    with pytest.raises(InputError, match="another `extra_body`"):
+    with pytest.raises(InputError, match="`extra_body`"):
         restarted(max_tokens=99, extra_body={"top_k": 1})
 
 

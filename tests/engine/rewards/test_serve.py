@@ -15,10 +15,11 @@ from runpy import run_path
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from starlette.requests import Request
 
 from engine import InputError, RewardFunction, RunStopped
 from engine.cli.main import main
-from engine.rewards import exchanges, openrlhf
+from engine.rewards import openrlhf, requests
 from tests.support import ROOT, start_engine, wait_until
 from tests.support.provider import failure
 
@@ -129,7 +130,7 @@ def test_what_is_past_a_limit_or_not_in_the_file_is_refused(provider):
             wait_until(lambda: provider.in_flight == 3)
             refused = served.ask("2")
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-        wait_until(lambda: provider.in_flight == 0)  # the client left, so its calls were dropped
+        wait_until(lambda: served.ask("2").status_code == 200)  # the client left, and its rows too
         assert served.ask("2").json()["rewards"] == [0.2]
 
         with RewardFunction(served.url) as reward:
@@ -160,13 +161,15 @@ def test_a_client_that_sends_all_before_it_reads_is_told_why_it_was_refused(prov
 
 
 async def test_a_body_that_stalls_is_refused_and_gives_back_its_room(monkeypatch):
-    monkeypatch.setattr(exchanges, "_SECONDS_FOR_A_BODY", 0)
-    shared, messages = exchanges.Exchanges(max_body=10), asyncio.Queue()
+    monkeypatch.setattr(requests, "_SECONDS_FOR_A_BODY", 0)
+    held, messages = requests.Capacity(100, "bytes"), asyncio.Queue()
     messages.put_nowait({"type": "http.request", "body": b"{", "more_body": True})
-    exchange = exchanges.Exchange(shared, {"headers": []}, messages.get)
-    with pytest.raises(InputError, match="did not arrive"), exchange:
-        await exchange.body()
-    assert (shared.bytes.used, shared.in_hand) == (0, set())
+    body = requests.Body(Request({"type": "http", "headers": []}, messages.get), 10, held)
+    with body:
+        with pytest.raises(InputError, match="did not arrive"):
+            await body.read()
+        assert held.used == 1
+    assert held.used == 0
 
 
 def test_sigterm_drains_and_a_restart_keeps_the_results_and_the_budget(provider):

@@ -1,0 +1,228 @@
+"""Reads saved responses, whichever tool wrote them."""
+
+from collections.abc import AsyncIterator, Mapping
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from msgspec import Struct
+
+from checkers.conversations.columns import (
+    HISTORY_COLUMNS,
+    PROMPT_COLUMNS,
+    answer_of,
+    column_of,
+    conversation_of,
+    question_in,
+    with_instructions,
+)
+from checkers.conversations.messages import as_text, is_given, text_of
+from checkers.responses.prompts import ID_COLUMNS
+from engine.api.models import Finish, Message, saved_reply
+from engine.datasets.rows import Data, Dataset, Row, fields_present, is_null
+from engine.datasets.sources import is_run_folder
+from engine.errors import InputError
+
+Fields = Mapping[str, Any]
+
+_NAMES = ("key", *ID_COLUMNS)
+_ANSWERS = ("output", "completion")
+_MODELS = ("model", "generator", "model_id")
+COLUMNS = ("response", "responses", *_NAMES, *_ANSWERS, *_MODELS, *PROMPT_COLUMNS)
+
+
+class Response(Struct, frozen=True, omit_defaults=True):
+    """One sample: its text as it was written, reasoning included, or else why there is none."""
+
+    text: str | None = None
+    finish: Finish = "stop"
+    problem: Literal["missing", "null", "failed"] | None = None
+
+
+MISSING, FAILED = Response(problem="missing"), Response(problem="failed")
+
+
+class Saved(Struct):
+    """What one model answered to one prompt. It has a `name`, a `prompt` or both."""
+
+    responses: list[Response]
+    prompt: list[Message] | None = None
+    name: str | None = None
+    """The prompt's id or key, or a batch request's `custom_id`."""
+    attempt: int = 0
+    """The sample's number, in a run's folder."""
+    model: str | None = None
+    bare_prompt: str | None = None
+    """The `prompt` column alone, if others add to it. The data set may not have those."""
+
+
+async def read_saved(
+    data: Data, dataset: Dataset, *, prefer_list: bool = True
+) -> AsyncIterator[Row[Saved]]:
+    """The rows of a file, an iterable of rows or a run's folder."""
+    documents = set[object]()
+    async for row in data.rows(
+        _folder_of(dataset), dict, columns=COLUMNS, keyed=("key", "response")
+    ):
+        if "filter" in row.value and (number := row.value.get("doc_id")) is not None:
+            if number in documents:  # lm-eval repeats a document's samples for each filter
+                continue
+            documents.add(number)
+        layout, saved = _read(row, data, prefer_list)
+        data.note_layout(layout)
+        yield Row(saved, row.number, row.origin, row.all_text)
+
+
+def saved_in(row: Row[dict[str, Any]], *, prefer_list: bool = False) -> Saved:
+    return _read(row, Data(), prefer_list)[1]
+
+
+def response_in(value: object, finish: object = None, name: str = "response") -> Response:
+    """From a text, a message or a list of turns. Several turns become a transcript."""
+    if is_null(value):
+        return FAILED if finish == "failed" else Response(problem="null")
+    ending: Any = finish if finish in get_args(Finish) else "stop"
+    try:
+        turns = conversation_of(value, "assistant")
+    except InputError as error:
+        raise InputError(f"`{name}` {error}") from None
+    if len(turns) == 1:
+        return Response(turns[0].content, ending)
+    # Reasoning that stood inside the transcript would hide all the turns before it.
+    replies = [saved_reply(turn.content, finish=ending) for turn in turns]
+    said = [
+        Message(turn.role, reply.answer) if turn.role == "assistant" else turn
+        for turn, reply in zip(turns, replies, strict=True)
+    ]
+    return Response(as_text(said), replies[-1].finish)
+
+
+def _folder_of(dataset: Dataset) -> Dataset:
+    """The run's folder, if given its `results.jsonl`, which is unordered and has old results."""
+    if isinstance(dataset, str | PathLike) and (path := Path(dataset)).name == "results.jsonl":
+        return path.parent if is_run_folder(path.parent) else dataset
+    return dataset
+
+
+def _read(row: Row[dict[str, Any]], data: Data, prefer_list: bool) -> tuple[str | None, Saved]:
+    fields: Fields = row.value
+    try:
+        layout, fields = _in_our_layout(fields, data)
+        saved = _saved(row, fields, prefer_list)
+    except InputError as error:
+        raise row.error(str(error)) from None
+    except (LookupError, TypeError, AttributeError):
+        raise row.error(f"holds no reply where one should be{fields_present(fields)}") from None
+    if saved.name is None and saved.prompt is None:
+        advice = "name another with --columns prompt=NAME"
+        raise row.error(f"missing the field `prompt` (or `key`){fields_present(fields)}; {advice}")
+    return layout, saved
+
+
+def _in_our_layout(fields: Fields, data: Data) -> tuple[str | None, Fields]:
+    """The name of another tool's layout, and the row as we would have written it."""
+    reply = fields.get("response")
+    if isinstance(reply, str) or "responses" in fields:
+        return None, fields
+    if "doc" in fields and ("resps" in fields or "filtered_resps" in fields):
+        return "lm-eval's samples", _from_lm_eval(fields, data)
+    is_gemini = isinstance(reply, Mapping) and reply.keys() & {"candidates", "promptFeedback"}
+    if "custom_id" in fields or is_gemini or ("key" in fields and is_given(fields.get("error"))):
+        key = fields.get("custom_id", fields.get("key"))
+        return "a batch API's output", {"key": key, "responses": _batch_replies(fields)}
+    if isinstance(detail := fields.get("detail"), Mapping) and "status" in fields:
+        failed: Fields = {} if "response" in detail else {"responses": []}
+        return "a run's results", {"id": fields.get("id"), **detail, **failed}
+    if "response" in fields:
+        return None, fields
+    if isinstance(choices := fields.get("choices"), list) and "question_id" in fields:
+        return "Arena-Hard's answers", {**fields, "responses": list(map(_only_turn, choices))}
+    if name := next((name for name in _ANSWERS if name in fields), None):
+        return f"responses in `{name}`", {**fields, "response": fields[name]}
+    return _from_conversation(fields)
+
+
+def _saved(row: Row[Any], fields: Fields, prefer_list: bool) -> Saved:
+    one, many, attempt = fields.get("response"), fields.get("responses"), fields.get("attempt")
+    if not (is_null(many) or isinstance(many, list | tuple)):
+        raise InputError("`responses` must be a list; a table holds one `response` in each row")
+    if isinstance(many, list | tuple) and (prefer_list or is_null(one)):
+        responses = [response_in(each, name="responses") for each in many] or [FAILED]
+    else:
+        responses = [response_in(one, fields.get("finish"))]
+    turns, bare = question_in(fields), fields.get("prompt")
+    is_bare = not isinstance(bare, str) or [turn.content for turn in turns] == [bare]
+    return Saved(
+        responses,
+        with_instructions(turns, fields) if turns else None,
+        next(filter(None, (row.written(fields.get(name)) for name in _NAMES)), None),
+        attempt if type(attempt) is int else 0,
+        next((text for name in _MODELS if isinstance(text := fields.get(name), str)), None),
+        None if is_bare else bare,
+    )
+
+
+def _from_conversation(fields: Fields) -> tuple[str, Fields]:
+    for name in HISTORY_COLUMNS:
+        if isinstance(fields.get(name), list | tuple):
+            *prompt, last = column_of(fields, name)
+            if prompt and last.role == "assistant":
+                return "whole conversations", {**fields, name: prompt, "response": last.content}
+    raise InputError(
+        f"missing the field `response` (or `responses`, a list){fields_present(fields)}; "
+        "name another with --columns response=NAME"
+    )
+
+
+def _from_lm_eval(fields: Fields, data: Data) -> Fields:
+    """`resps` has every repeat of the request, and `filtered_resps` what lm-eval scored."""
+    repeats = (fields.get("resps") or fields["filtered_resps"])[0]
+    scored = (fields.get("filtered_resps") or [repeats])[0]
+    samples = [repeats] if isinstance(repeats, str) else repeats
+    if len(fields.get("resps", ())) > 1 or not all(isinstance(text, str) for text in samples):
+        raise InputError("these samples of lm-eval hold likelihoods, and no generated text")
+    one = scored if isinstance(scored, str) else None
+    # `doc_id` is only the document's place in its data set.
+    return {**data.renamed(fields["doc"]), "response": one, "responses": samples}
+
+
+def _only_turn(choice: Fields) -> object:
+    turn, *later = choice["turns"]
+    if later:
+        raise InputError("`choices` has several turns, and a response is one")
+    return turn
+
+
+def _batch_replies(fields: Fields) -> list[str]:
+    """The texts in a line of OpenAI's, Anthropic's or Gemini's output. A failure has none."""
+    if isinstance(result := fields.get("result"), Mapping):
+        return [_visible(result["message"]["content"])] if result["type"] == "succeeded" else []
+    if fields.keys().isdisjoint(("response", "error")):
+        raise InputError("is a request to a batch API; give the batch's output file")
+    reply = fields.get("response") or {}
+    body = reply.get("body", reply)
+    is_refused = str(reply.get("status_code", 200)) != "200"
+    if is_refused or fields.get("error") or not body or body.get("error"):
+        return []
+    if "choices" in body:
+        return [_choice(choice) for choice in body["choices"]]
+    if "output" in body:
+        said = (o for o in body["output"] if o["type"] in ("message", "function_call"))
+        return [_visible([part for each in said for part in each.get("content", [each])])]
+    return [_visible(each.get("content", {}).get("parts")) for each in body.get("candidates", ())]
+
+
+def _choice(choice: Fields) -> str:
+    if "message" not in choice:
+        return text_of(choice["text"])
+    said = ("content", "refusal", "tool_calls")
+    return answer_of({name: choice["message"].get(name) or "" for name in said})
+
+
+def _visible(parts: list[Fields] | None) -> str:
+    """A reply's parts without its reasoning, which a live call also keeps apart."""
+    return "".join(
+        text_of(part)
+        for part in parts or ()
+        if "thinking" not in part.get("type", "") and not part.get("thought")
+    )

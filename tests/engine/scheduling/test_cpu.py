@@ -1,0 +1,164 @@
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import anyio
+import pytest
+
+from engine import ItemError
+from engine.tasks import gather
+from tests.engine.running.test_resources import until
+from tests.support import ROOT, wait_until
+from tests.support.cpu import open_cpu_pool
+
+LARGE = 100_000
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")
+
+
+async def test_a_small_run_starts_no_process_and_stays_off_the_loop():
+    async with open_cpu_pool(10) as pool:
+        assert await pool.compute(os.getpid) == os.getpid()
+        assert await pool.compute(threading.get_ident) != threading.get_ident()
+
+
+@pytest.mark.parametrize("planned", [10, LARGE])
+async def test_each_call_gets_its_own_value_or_its_own_error(planned):
+    async def inverse(number):
+        try:
+            return await pool.compute(lambda n: print(n) or 1 / n if n < 2 else 1 / n, number)
+        except ZeroDivisionError:
+            return None
+
+    async with open_cpu_pool(planned) as pool:
+        found = await gather([inverse(number % 100) for number in range(1000)])
+    assert found == [1 / (n % 100) if n % 100 else None for n in range(1000)]
+
+
+async def test_a_large_run_uses_every_core_and_leaves_no_process():
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    async with open_cpu_pool(LARGE) as pool:
+        pids = set(await gather([pool.compute(os.getpid) for _ in range(pool.in_hand)]))
+    assert len(pids - {os.getpid()}) == cores
+    assert not any(map(is_running, pids))
+
+
+async def test_a_run_of_unknown_size_moves_to_processes_once_it_proves_heavy():
+    def burn():
+        until = time.thread_time() + 1.05
+        while time.thread_time() < until:
+            pass
+        return os.getpid()
+
+    async with open_cpu_pool(None) as pool:
+        assert await pool.compute(burn) == os.getpid()
+        assert await pool.compute(os.getpid) != os.getpid()
+
+
+async def test_a_call_that_kills_its_process_fails_alone():
+    async def attempt(number):
+        try:
+            return await pool.compute(lambda n: os._exit(7) if n == 40 else n, number)
+        except ItemError as error:
+            return str(error)
+
+    async with open_cpu_pool(LARGE) as pool:
+        found = await gather([attempt(number) for number in range(60)])
+    assert found == [*range(40), "a scoring process died with status 7", *range(41, 60)]
+
+
+@pytest.mark.parametrize("planned", [10, LARGE])
+async def test_a_call_that_exits_fails_alone(planned):
+    async with open_cpu_pool(planned) as pool:
+        with pytest.raises(ItemError, match=r"called sys.exit\(0\)"):
+            await pool.compute(sys.exit, 0)
+        assert await pool.compute(abs, -1) == 1
+
+
+async def test_a_call_cannot_read_or_close_the_workers_requests():
+    async with open_cpu_pool(LARGE) as pool:
+        with anyio.fail_after(60):
+            assert await pool.compute(lambda: (sys.stdin.read(), sys.stdin.close())) == ("", None)
+        assert await pool.compute(abs, -1) == 1
+
+
+async def test_a_worker_that_is_killed_while_idle_fails_no_call():
+    async with open_cpu_pool(LARGE) as pool:
+        os.kill(await pool.compute(os.getpid), signal.SIGKILL)
+        await until(lambda: pool._processes.workers[-1]._process.returncode is not None)
+        assert await pool.compute(abs, -1) == 1
+
+
+@pytest.mark.parametrize("travels", ["there", "back"])
+async def test_what_cannot_travel_is_computed_here(travels):
+    lock = threading.Lock()
+    function = (lambda: lock) if travels == "there" else (lambda: threading.Lock())
+    async with open_cpu_pool(LARGE) as pool:
+        assert not (await pool.compute(function)).locked()
+
+
+async def test_without_an_interpreter_to_start_the_work_is_still_done(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "./no-such-python")
+    async with open_cpu_pool(LARGE) as pool:
+        assert await pool.compute(os.getpid) == os.getpid()
+
+
+async def test_cancelling_ends_a_worker_in_the_middle_of_a_call(tmp_path):
+    note = tmp_path / "pid"
+
+    async def work():
+        async with open_cpu_pool(LARGE) as pool:
+            await pool.compute(lambda: (note.write_text(str(os.getpid())), time.sleep(600)))
+
+    task = asyncio.create_task(work())
+    await anyio.to_thread.run_sync(wait_until, lambda: note.exists() and note.read_text())
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert not is_running(note.read_text())
+
+
+STUCK = """
+import asyncio, os, pathlib, re, signal
+from tests.support.cpu import open_cpu_pool
+
+def stuck():
+    pathlib.Path("pid").write_text(str(os.getpid()))
+    re.match("(a+)+b", "a" * 99)  # never lets go of the interpreter
+
+async def main():
+    async with open_cpu_pool(100_000) as pool:
+        await pool.compute(stuck)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+try:
+    asyncio.run(main())
+except KeyboardInterrupt:
+    pass
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a worker first ends its call")
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_no_worker_outlives_its_owner(how):
+    note, command = Path("pid"), [sys.executable, "-c", STUCK]
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+    ) as owner:
+        try:
+            wait_until(lambda: note.exists() and note.read_text())
+        finally:
+            os.killpg(owner.pid, how)  # as a terminal does
+        wait_until(lambda: not is_running(note.read_text()))
+        assert owner.stderr.read() == b""
