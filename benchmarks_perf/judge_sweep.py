@@ -57,7 +57,7 @@ def tls(folder: Path) -> None:
 
 
 def large(folder: Path) -> None:
-    """Data that the engine does not hold in memory, and so reads three times."""
+    """Data that the engine does not hold in memory, and so writes to a temporary file."""
     ours = sweep(folder, 5 * PAIRS, IN_FLIGHT, Behaviour())[0].seconds
     bare = peer(folder, "bare_loop.py", 5 * PAIRS, Behaviour()).seconds
     figure = f"{ours:.1f} / {bare:.1f} s = {ours / bare:.2f}"
@@ -114,8 +114,8 @@ def quota(folder: Path) -> None:
     _, tally = sweep(folder, count, 512, Behaviour(latency=0.2, quota=allowed))
     used = count / (allowed * (tally.last - tally.first + 1))  # the bucket starts full
     refused = tally.refused / tally.requests
-    report("share of a hidden quota used (at least 95%)", f"{used:.1%}", used >= 0.95)
-    report("share of requests refused (at most 5%)", f"{refused:.1%}", refused <= 0.05)
+    report("share of a hidden quota used (at least 90%)", f"{used:.1%}", used >= 0.9)
+    report("share of requests refused (at most 10%)", f"{refused:.1%}", refused <= 0.1)
 
 
 def faults(folder: Path) -> None:

@@ -14,7 +14,7 @@ from engine.calls.batches import collect_earlier_batch
 from engine.errors import EngineError, ItemError, RunStopped
 from engine.running.context import Backend, Context, Services
 from engine.running.ports import ItemPorts, now
-from engine.running.sources import Entries, Entry
+from engine.running.spool import Entries, Entry
 from engine.storage.calls import Call
 from engine.storage.kept import KeptRequests
 from engine.tasks import Notifier, task_group

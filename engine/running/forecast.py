@@ -24,7 +24,8 @@ from engine.running.executor import evaluate_all, unfinished
 from engine.running.plan import Plan, make_plan
 from engine.running.resources import Resources
 from engine.running.run import Group, open_reusable
-from engine.running.sources import Entries, source_for
+from engine.running.sources import source_for
+from engine.running.spool import Entries
 from engine.storage import upgrade
 from engine.storage.folder import SavedRun, Store, is_run
 from engine.storage.log import Log

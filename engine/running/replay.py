@@ -26,7 +26,8 @@ from engine.running.executor import evaluate_all
 from engine.running.plan import Plan, chat_options, made_by
 from engine.running.replies import LEARNT_LATE
 from engine.running.resources import Resources
-from engine.running.sources import Entries, Entry, Spool, check_all, new_data, read
+from engine.running.sources import check_all, new_data, read
+from engine.running.spool import Entries, Entry, Spool
 from engine.running.summary import conclude
 from engine.scheduling.gpus import GpuPool
 from engine.storage.folder import Folder, SavedRun, read_manifest
@@ -53,10 +54,10 @@ async def rescore(path: Path, resources: Resources, code: Sequence[str] = ()) ->
     with ExitStack() as stack:
         folder = stack.enter_context(await in_thread(Folder, path, plan.manifest))
         earlier = stack.enter_context(await in_thread(SavedRun, path))
-        spool = stack.enter_context(closing(Spool(plan)))
+        spool = stack.enter_context(closing(Spool(plan, is_read_in_order=True)))
         new = stack.enter_context(closing(_NewResults(earlier, plan)))
         await _read_items(plan, earlier, spool, new)
-        await _replay(plan, earlier, spool.read(range(len(spool))), new.take, quiet=False)
+        await _replay(plan, earlier, spool.read(range(spool.finish())), new.take, quiet=False)
         if new.may_be_saved:
             await in_thread(new.save, folder)
             items = partial(_items_in, spool)
@@ -292,7 +293,7 @@ def _restored(kept: Any, kind: Any, head: ItemHeader) -> Item[Any]:
 
 
 def _items_in(spool: Spool) -> Iterator[Item[Any]]:
-    return (spool[place].item for place in range(len(spool)))
+    return (entry.item for entry in spool.get(range(len(spool))))
 
 
 def _is_same(one: Result, other: Result) -> bool:

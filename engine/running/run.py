@@ -23,7 +23,8 @@ from engine.running.context import Context
 from engine.running.executor import collect_earlier_batches, evaluate_all, unfinished
 from engine.running.plan import Plan, make_plan
 from engine.running.resources import Job, Resources
-from engine.running.sources import Entries, Source, source_for
+from engine.running.sources import Source, source_for
+from engine.running.spool import Entries
 from engine.running.summary import conclude, stop_of
 from engine.storage.calls import Calls
 from engine.storage.folder import Folder, SavedRun, Store, check_folder, is_run, read_manifest

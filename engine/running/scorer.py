@@ -29,7 +29,8 @@ from engine.running.plan import make_plan
 from engine.running.recent import Recent
 from engine.running.resources import Job, Resources
 from engine.running.run import charge_earlier_calls, open_reusable
-from engine.running.sources import Entry, entry_of, keyed
+from engine.running.sources import entry_of, keyed
+from engine.running.spool import Entry
 from engine.running.summary import summarize
 from engine.storage.calls import Call
 from engine.storage.folder import Folder, SavedRun, Store

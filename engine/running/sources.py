@@ -1,40 +1,25 @@
 """Where a run's items come from: read and checked ahead, or else as they arrive."""
 
-import pickle
-from array import array
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing
 from typing import Any, Protocol, cast
 
 import anyio.lowlevel
-from msgspec import Struct
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest, xxh3_128_intdigest
 
-from engine.api.benchmark import Benchmark
 from engine.api.contract import as_detail, check_item, fingerprint_of
 from engine.api.records import Item, ItemHeader
 from engine.datasets.rows import Data, Row
 from engine.digests import digest
 from engine.errors import InputError
 from engine.running.plan import Plan
+from engine.running.spool import Entries, Entry, Spool
 from engine.storage.folder import Store
 from engine.storage.kept import KeptInput, KeptWriter
 from engine.storage.log import Log
 
 _PER_TURN = 128
-_BYTES_BESIDE_AN_ITEMS_JSON = 1024
-_SPOOLED_TOGETHER = 2**18
-
-
-class Entry(Struct, frozen=True, gc=False):
-    item: Item[Any]
-    head: ItemHeader
-    size: int = 0
-    """About how many bytes the item takes."""
-
-
-Entries = AsyncGenerator[Entry, None]
 
 
 class Source(Protocol):
@@ -147,19 +132,19 @@ class InOrder:
     def __init__(self, plan: Plan) -> None:
         self.planned: int | None = None
         self._plan = plan
-        self._spool = Spool(plan)
+        self._spool = Spool(plan, is_read_in_order=True)
 
     async def check(self, selection: Log, inputs: KeptWriter | None) -> None:
         self.data = data = new_data(self._plan, inputs)
         entries = read(self._plan, data, self._plan.benchmark.limit)
         await check_all(entries, data, self._spool.add, selection, inputs)
-        self.planned = len(self._spool)
+        self.planned = self._spool.finish()
 
     def entries(self, store: Store) -> Entries:
         return self._spool.read(range(len(self._spool)))
 
     def items(self) -> Iterator[Item[Any]]:
-        return (self._spool[place].item for place in range(len(self._spool)))
+        return (entry.item for entry in self._spool.get(range(len(self._spool))))
 
     def close(self) -> None:
         self._spool.close()
@@ -221,66 +206,3 @@ class SeenIds:
             raise InputError(f"there is nothing to evaluate{reasons or ': the data has no rows'}")
         if data.renaming:
             data.renaming.check()
-
-
-class Spool:
-    """Checked items, so that the data is read only once. Those beyond an allowance go to disk."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._allowance, self._near = plan.resources.item_memory, plan.out
-        # `write_files` must get the items as they were read, whatever `evaluate` does to them.
-        self._needs_copies = type(plan.benchmark).write_files is not Benchmark.write_files
-        self._held: dict[int, Entry] = {}
-        self._held_bytes = 0
-        self._ends = array("q", [0])
-        self._file = Log()
-        self._unwritten = bytearray()
-
-    def __len__(self) -> int:
-        return len(self._ends) - 1
-
-    def __getitem__(self, place: int) -> Entry:
-        if entry := self._held.get(place):
-            return entry
-        self._write()
-        start, end = self._ends[place : place + 2]
-        return cast("Entry", pickle.loads(self._file.read(start, end - start)))
-
-    def add(self, entry: Entry) -> bool:
-        size = entry.size + _BYTES_BESIDE_AN_ITEMS_JSON
-        data = entry.item.data
-        is_safe = not self._needs_copies or (
-            isinstance(data, Struct) and data.__struct_config__.frozen
-        )
-        if (is_safe and size <= self._allowance.left) or not self._spill(entry):
-            self._held[len(self)] = entry
-            self._held_bytes += size
-            self._allowance.left -= size
-        self._ends.append(self._file.size + len(self._unwritten))
-        return True
-
-    async def read(self, places: Iterable[int]) -> Entries:
-        for count, place in enumerate(places, 1):
-            yield self[place]
-            if not count % _PER_TURN:
-                await anyio.lowlevel.checkpoint()
-
-    def close(self) -> None:
-        self._allowance.left += self._held_bytes
-        self._held, self._held_bytes = {}, 0
-        self._file.close()
-
-    def _spill(self, entry: Entry) -> bool:
-        try:
-            self._unwritten += pickle.dumps(entry, pickle.HIGHEST_PROTOCOL)
-        except (pickle.PicklingError, AttributeError, TypeError):  # a class within a function
-            return False
-        if len(self._unwritten) > _SPOOLED_TOGETHER:
-            self._write()
-        return True
-
-    def _write(self) -> None:
-        if self._unwritten:
-            self._file = self._file if self._file.is_kept else Log.temporary(self._near)
-            self._file.write(bytes(self._unwritten))
-            self._unwritten.clear()

@@ -140,7 +140,7 @@ class KeptWriter:
         if keys and self._has_room:
             array_header = b"\xdd" + len(keys).to_bytes(4)
             try:
-                self._log.append(Block(keys, zstd.compress(array_header + records, level=1)))
+                self._log.append(Block(keys, zstd.compress(array_header + records, level=-1)))
             except RunStopped as error:
                 self._has_room = False
                 warn_not_kept(error)

@@ -12,7 +12,8 @@ from xxhash import xxh3_64_intdigest
 from engine.api.records import Item, ItemHeader
 from engine.errors import InputError
 from engine.running.plan import Plan
-from engine.running.sources import Entries, Entry, Spool, check_all, new_data, read
+from engine.running.sources import check_all, new_data, read
+from engine.running.spool import Entries, Entry, Spool
 from engine.storage.folder import Store
 from engine.storage.kept import KeptWriter
 from engine.storage.log import Log
@@ -41,7 +42,7 @@ class Shuffled:
         self._subsets: list[str | None] = []
         self._names: dict[str | None, str | None] = {}
         # Of the items within the limit:
-        self._spool = Spool(plan)
+        self._spool = Spool(plan, is_read_in_order=False)
         self._spooled_keys = array("q")
 
     def key_of(self, item: ItemHeader) -> int:
@@ -66,7 +67,7 @@ class Shuffled:
         self.data = data = new_data(plan, inputs)
         await check_all(read(plan, data, None), data, self._take, selection, inputs)
         self._order = await in_thread(_in_order, self._spooled_keys)
-        self.planned = len(self._spool)
+        self.planned = self._spool.finish()
 
     def entries(self, store: Store | None = None, after: int = -1) -> Entries:
         """The selected items whose groups come after a key."""
@@ -79,10 +80,10 @@ class Shuffled:
     def selected(self) -> Iterator[Entry]:
         """In the order of the data set."""
         keys = enumerate(self._spooled_keys)
-        return (self._spool[place] for place, key in keys if key <= self.last)
+        return self._spool.get(place for place, key in keys if key <= self.last)
 
     def shuffled_headers(self) -> Iterator[ItemHeader]:
-        return (self._spool[place].head for place in self._order)
+        return (entry.head for entry in self._spool.get(self._order))
 
     def subsets(self) -> dict[str | None, int]:
         """How many items of each subset the whole data set has."""

@@ -9,7 +9,8 @@ from engine.api.records import Result
 from engine.calls.control import Interrupted, RunControl
 from engine.errors import InputError, RunStopped
 from engine.running.plan import Plan
-from engine.running.sources import Entries, Source
+from engine.running.sources import Source
+from engine.running.spool import Entries
 from engine.running.stopping.race import Race
 from engine.running.stopping.rules import Asked, Rule, RulesOfOneRun
 from engine.running.stopping.shuffle import Shuffled

@@ -151,8 +151,10 @@ def test_a_sweep_leaves_the_same_files_as_on_one_machine(cluster, provider, monk
         there = Path("there", here.name)
         for name in ("results.jsonl", "calls.jsonl"):
             assert untimed(there / name) == untimed(here / name) != []
-        for name in ("summary.json", "items.jsonl", "run.json"):
+        for name in ("summary.json", "items.jsonl"):
             assert (there / name).read_bytes() == (here / name).read_bytes()
+        ours, theirs = (json.loads((run / "run.json").read_bytes()) for run in (here, there))
+        assert theirs | {"started_at": 0} == ours | {"started_at": 0}
 
 
 def test_a_refused_key_stops_the_run_and_reaches_no_log(cluster, provider, monkeypatch):

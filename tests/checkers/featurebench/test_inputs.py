@@ -153,10 +153,10 @@ async def test_a_bad_row_is_named(column, value):
 
 
 class Asked(Data):
-    def _rows(self, dataset, kind, **hub):
+    def rows(self, dataset, kind, **hub):
         if kind is TaskRow:
             self.hub = hub
-        return super()._rows(dataset, kind, **hub)
+        return super().rows(dataset, kind, **hub)
 
 
 @pytest.mark.parametrize(
