@@ -7,7 +7,9 @@ records are compressed in blocks, and each line of these logs is one block.
 import json
 import logging
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
@@ -33,6 +35,7 @@ T = TypeVar("T")
 log = logging.getLogger("engine")
 
 _BLOCK_BYTES = 2**18
+_BLOCKS_UNDER_WAY = 4
 _BLOCKS_CACHED = 16
 _encode_json = msgspec.json.Encoder(enc_hook=as_plain).encode
 _encode_into = msgspec.msgpack.Encoder(enc_hook=as_plain).encode_into
@@ -127,23 +130,40 @@ class KeptWriter:
         self._keys: list[str] = []
         self._records = bytearray()
         self._has_room = True
+        # Compressing releases the GIL. The thread starts with the first block, and ends with this.
+        self._thread = ThreadPoolExecutor(1, "engine-compress")
+        self._compressing: deque[Future[Block]] = deque()
 
     def add(self, record: KeptInput | KeptRequests) -> None:
         self._keys.append(key_of(record))
         _encode_into(record, self._records, -1)
         if len(self._records) > _BLOCK_BYTES:
-            self.flush()
+            self._compressing.append(self._thread.submit(_packed, *self._take()))
+            if len(self._compressing) > _BLOCKS_UNDER_WAY:
+                self._append(self._compressing.popleft().result())
 
     def flush(self) -> None:
-        keys, records = self._keys, self._records
-        self._keys, self._records = [], bytearray()
-        if keys and self._has_room:
-            array_header = b"\xdd" + len(keys).to_bytes(4)
-            try:
-                self._log.append(Block(keys, zstd.compress(array_header + records, level=-1)))
-            except RunStopped as error:
-                self._has_room = False
-                warn_not_kept(error)
+        while self._compressing:
+            self._append(self._compressing.popleft().result())
+        if self._keys:
+            self._append(_packed(*self._take()))
+
+    def _take(self) -> tuple[list[str], bytearray]:
+        taken, self._keys, self._records = (self._keys, self._records), [], bytearray()
+        return taken
+
+    def _append(self, block: Block) -> None:
+        try:
+            if self._has_room:
+                self._log.append(block)
+        except RunStopped as error:
+            self._has_room = False
+            warn_not_kept(error)
+
+
+def _packed(keys: list[str], records: bytearray) -> Block:
+    array_header = b"\xdd" + len(keys).to_bytes(4)
+    return Block(keys, zstd.compress(array_header + records, level=1))
 
 
 def warn_not_kept(error: RunStopped) -> None:

@@ -5,11 +5,12 @@ import random
 
 import anyio
 import pytest
+from msgspec.structs import replace
 
 from checkers import Judge, RewardBench, RewardBenchGen
 from engine import Engine, InputError, RunStopped
 from tests.engine.running.test_resources import until
-from tests.support import pairs
+from tests.support import pairs, read_jsonl
 from tests.support.probes import Weights
 from tests.support.provider import failure, user_text
 
@@ -104,3 +105,29 @@ async def test_mistakes_are_named(rater):
         async with engine.scorer(rater) as scorer:
             with pytest.raises(InputError, match="a list of rows, not dict"):
                 await scorer.score({"n": 1})
+
+
+async def test_a_folder_keeps_the_results_and_the_budget(provider, rater):
+    capped = replace(rater, price="100,100", max_tokens=10, max_cost=0.2)
+    async with Engine(1) as engine:
+        async with engine.scorer(capped, "run") as scorer:
+            first = await scorer.score(rows(*range(100)))
+        paid = [result for result in first if result.status == "scored"]
+        assert 0 < len(paid) == len(provider.bodies) < 100
+        async with engine.scorer(capped, "run") as scorer:
+            again = await scorer.score(rows(*range(len(paid))))
+            assert [result.score for result in again] == [result.score for result in paid]
+            with pytest.raises(RunStopped, match="budget"):
+                for rating in range(100):
+                    await scorer.score(rows(rating))
+    costs = [call["reply"]["usage"]["cost"] for call in read_jsonl("run/calls.jsonl")]
+    assert len(costs) == len(provider.bodies) and 0.1 < sum(costs) <= 0.2
+
+
+async def test_one_row_does_not_wait_for_another_callers_queue(provider, rater):
+    async with Engine(2) as engine, engine.scorer(rater) as scorer:
+        many = asyncio.create_task(scorer.score(rows(*[1] * 100)))
+        await until(lambda: provider.bodies)
+        await scorer.score(rows(2))
+        assert len(provider.bodies) < 50
+        await many
