@@ -70,6 +70,7 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
             "input",
             flags=("--input_response_data",),
             written=str | None,
+            value_name="DATA",
         ),
     ] = None
     language: Annotated[Literal["en", "ru"], Option("The language of the prompts.")] = "en"
@@ -114,6 +115,8 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
                 checks_of(prompt.example, self._registry)
             except InputError as error:
                 raise prompt.row.error(str(error)) from None
+            if self.members and len(prompt.turns) > 1:
+                raise prompt.row.error("`prompt` has several turns: give `responses` to it instead")
             if (self.pass_k or 1) > len(responses) and responses[0].problem != "missing":
                 count = f"prompt {prompt.id} has {len(responses)} response(s)"
                 raise prompt.row.error(f"`pass_k` is {self.pass_k}, but {count}")

@@ -1,13 +1,16 @@
 """Prompts with their instructions, in each layout that the public sets use."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
+from checkers.conversations.columns import column_of
+from checkers.conversations.messages import as_text
 from checkers.ifeval.arguments import without_nulls
+from engine.api.models import Message
 from engine.errors import InputError, unknown
 
 DEFAULT_SET = "kaleinaNyan/instruction-following-eval"
@@ -27,7 +30,7 @@ class InputExample:
 
 class PromptRow(Struct):
     key: Key = None
-    prompt: str | None = None
+    prompt: str | list[Any] | None = None
     instruction_id_list: list[str] | None = None
     kwargs: list[dict[str, Any] | None] | None = None
     content: Any = None
@@ -49,7 +52,13 @@ class PromptRow(Struct):
             name = "prompt" if row.prompt is None else "instruction_id_list"
             raise InputError(f"missing the field `{name}`")
         kwargs = [None] * len(row.instruction_id_list) if row.kwargs is None else row.kwargs
-        return InputExample(row.instruction_id_list, row.prompt, list(map(without_nulls, kwargs)))
+        prompt = row.prompt if isinstance(row.prompt, str) else as_text(row.turns())
+        return InputExample(row.instruction_id_list, prompt, list(map(without_nulls, kwargs)))
+
+    def turns(self) -> Sequence[Message]:
+        if isinstance(self.prompt, str):
+            return [Message("user", self.prompt)]
+        return column_of({"prompt": self.prompt}, "prompt")
 
 
 def as_example(record: InputExample | Mapping[str, Any] | str) -> InputExample:

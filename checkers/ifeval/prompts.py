@@ -12,7 +12,7 @@ from checkers.ifeval.examples import InputExample, PromptRow
 from checkers.responses.layouts import FAILED, Response, response_in
 from checkers.responses.prompts import Prompt
 from checkers.responses.source import TO_BE_WRITTEN
-from engine.api.models import Finish, Message
+from engine.api.models import Finish
 from engine.api.records import Item
 from engine.datasets.rows import Row, is_null
 from engine.digests import digest
@@ -77,7 +77,7 @@ async def read_prompts(rows: AsyncIterator[Row[PromptRow]]) -> AsyncIterator[Ins
             example = (record := row.value.unwrapped()).example()
         except InputError as error:
             raise row.error(str(error)) from None
-        yield Instructed(row, [Message("user", example.prompt)], row.written(record.key), example)
+        yield Instructed(row, record.turns(), row.written(record.key), example)
 
 
 def reward_row(row: Mapping[str, Any]) -> dict[str, Any] | None:

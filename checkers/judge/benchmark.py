@@ -48,11 +48,19 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
     ] = None
     choices: Annotated[
         Sequence[str] | None,
-        Option("The verdict is one of these. The first scores 1.", written=list[str] | None),
+        Option(
+            "The verdict is one of these. The first scores 1.",
+            written=list[str] | None,
+            value_name="NAME",
+        ),
     ] = None
     scale: Annotated[
         str | Sequence[float] | None,
-        Option("The verdict is a number from LOW to HIGH.", written=str | list[str | float] | None),
+        Option(
+            "The verdict is a number from LOW to HIGH.",
+            written=str | list[str | float] | None,
+            value_name="N",
+        ),
     ] = None
     schema: Annotated[
         str | PathLike[str] | Mapping[str, Any] | None,
@@ -61,7 +69,12 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
     field: Annotated[str | None, Option("The schema's field that is voted on and scored.")] = None
     checklist: Annotated[
         str | None,
-        Option("The column of criteria, each judged yes or no.", "input", written=str | None),
+        Option(
+            "The column of criteria, each judged yes or no.",
+            "input",
+            written=str | None,
+            value_name="COLUMN",
+        ),
     ] = None
     credit: Annotated[
         str | Sequence[str] | Mapping[str, float] | None,
@@ -73,11 +86,21 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
     ] = None
     verbatim: Annotated[bool, Option("Do not add how to write the verdict to the prompt.")] = False
     label: Annotated[
-        str | None, Option("The column with the right verdict, for all rows or a few.", "input")
+        str | None,
+        Option(
+            "The column with the right verdict, for all rows or a few.",
+            "input",
+            value_name="COLUMN",
+        ),
     ] = None
     labels: Annotated[
         Dataset | None,
-        Option("A file of `id` and `label` for a few rows.", "input", written=str | None),
+        Option(
+            "A file of `id` and `label` for a few rows.",
+            "input",
+            written=str | None,
+            value_name="DATA",
+        ),
     ] = None
     draw: Annotated[
         Count | None, Option("Write N random rows to be labelled, for --labels.", "operation")

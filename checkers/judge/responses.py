@@ -30,13 +30,19 @@ class RespondingPanel(Panel, kw_only=True, frozen=True):
     responses: Annotated[
         Dataset | None,
         Option(
-            "Saved responses, or a run's folder, to join to the rows.", "input", written=str | None
+            "Saved responses, or a run's folder, to join to the rows.",
+            "input",
+            written=str | None,
+            value_name="DATA",
         ),
     ] = None
     generate: Annotated[
         str | ChatModel | None,
         Option(
-            "A model that first writes each row's `response`.", written=str | None, is_subject=True
+            "A model that first writes each row's `response`.",
+            written=str | None,
+            is_subject=True,
+            value_name="MODEL",
         ),
     ] = None
     generate_base_url: Annotated[str | None, Option("That model's server.", "input")] = None
@@ -50,16 +56,21 @@ class RespondingPanel(Panel, kw_only=True, frozen=True):
     generate_reasoning_effort: Annotated[str | None, Option("Its reasoning effort.")] = None
     generate_extra_body: Annotated[
         str | Mapping[str, Any] | None,
-        Option("More fields for its requests, as JSON.", written=str | dict[str, Any] | None),
+        Option(
+            "More fields for its requests, as JSON.",
+            written=str | dict[str, Any] | None,
+            value_name="JSON",
+        ),
     ] = None
-    generate_reasoning_end: Annotated[str | None, Option("The text that ends its reasoning.")] = (
-        None
-    )
+    generate_reasoning_end: Annotated[
+        str | None, Option("The text that ends its reasoning.", value_name="TEXT")
+    ] = None
     generate_samples: Annotated[
         Count | None, Option("Its answers to each prompt (default: 1).", "operation")
     ] = None
     generate_price: Annotated[
-        str | tuple[float, ...] | None, Option("The answering model's IN,OUT.", "operation")
+        str | tuple[float, ...] | None,
+        Option("The answering model's IN,OUT.", "operation", value_name="IN,OUT"),
     ] = None
     generate_rpm: Annotated[Positive | None, Option("Its requests a minute.", "operation")] = None
     generate_tpm: Annotated[Positive | None, Option("Its tokens a minute.", "operation")] = None

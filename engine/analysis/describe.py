@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from engine.analysis.items import Kind, name_of
+from engine.analysis.items import Kind, description_of, name_of
 from engine.analysis.kept import Asked, Kept
 from engine.api.descriptions import Text, Vote, as_text, is_question, texts_of
 from engine.api.models import Completion
@@ -36,7 +36,7 @@ class Described(Struct, kw_only=True):
 
 
 def describe(kind: Kind, result: Result, kept: Kept) -> Described:
-    said = kind.describe_result(result, kept.data)
+    said = description_of(kind, result, kept.data)
     inputs, exchanges = list(said.inputs), list(_exchanges(list(said.votes), kept))
     inputs += _other_columns(kept, inputs)
     shown = {text.text for text in inputs} | {t.text for each in exchanges for t in each.reply}
@@ -57,7 +57,7 @@ def describe(kind: Kind, result: Result, kept: Kept) -> Described:
 
 def question_of(kind: Kind, result: Result, kept: Kept) -> str:
     """The text by which a reader would know the item."""
-    texts = list(kind.describe_result(result, kept.data).inputs)
+    texts = list(description_of(kind, result, kept.data).inputs)
     asked = [text for text in texts if is_question(text.label)]
     return asked[-1].text if asked else max((text.text for text in texts), key=len, default="")
 

@@ -10,7 +10,7 @@ from typing import Any, TextIO
 import msgspec
 from msgspec import Struct
 
-from engine.analysis.items import detail_text, kind_of
+from engine.analysis.items import description_of, detail_text, kind_of
 from engine.analysis.kept import Inputs, ItemReader, Kept
 from engine.api.descriptions import Description, as_text
 from engine.api.records import Result, not_run
@@ -71,7 +71,7 @@ def of_results(runs: Sequence[SavedRun]) -> Export:
 def _cells(run: SavedRun, r: Result, kept: Kept) -> tuple[object, ...]:
     item = (str(run.path), r.id, r.attempt, r.subset, r.group)
     usage = (r.usage.input_tokens, r.usage.output_tokens, r.usage.cost)
-    said = kind_of(run.manifest).describe_result(r, None)
+    said = description_of(kind_of(run.manifest), r)
     prompts = [asked.messages for asked in kept.asked] or None
     texts = (None if v is None else as_text(v) for v in (said.verdict, kept.data, prompts))
     outcome = (r.status, _score_of(r), r.reference_score)
@@ -121,7 +121,7 @@ def _labelled(run: SavedRun, inputs: Inputs) -> Iterator[tuple[Row, bool, Row]]:
         if item and item.input == line.input:
             found += 1
             result = results.get(item) or not_run(item)
-            columns = _added(result, kind.describe_result(result, line.data))
+            columns = _added(result, description_of(kind, result, line.data))
         columns |= dict(zip(_ITEM_COLUMNS, (line.id, line.id and line.attempt), strict=True))
         row = line.row
         if not row:  # the item stands for its row, less what we add anyway

@@ -14,7 +14,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.analysis.compare import summary_of, unfinished_in
-from engine.analysis.items import kind_of
+from engine.analysis.items import description_of, kind_of
 from engine.api.benchmark import Benchmark
 from engine.api.descriptions import as_text
 from engine.api.records import Estimate, ItemHeader, Result, not_run
@@ -192,7 +192,7 @@ class Grid:
                 column.costs[place] = math.nan if cost is None else cost
 
     def _number_of(self, result: Result, column: Column) -> int:
-        said = column.kind.describe_result(result, None)
+        said = description_of(column.kind, result)
         verdict = said.verdict
         cell = Cell(
             said.mark or result.status,

@@ -12,6 +12,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
@@ -22,9 +23,10 @@ from engine.api.descriptions import Description, describe_plainly
 from engine.api.models import ChatModel, RewardModel
 from engine.api.options import Count, Fraction, Option
 from engine.api.records import Item, Outcome, Result, Scores, Summary
-from engine.api.stats import Sample
+from engine.api.stats import Sample, weighted
 from engine.datasets.columns import Columns
 from engine.datasets.rows import Data, Dataset
+from engine.errors import InputError
 
 if TYPE_CHECKING:
     from engine.api.ports import Ports
@@ -63,6 +65,20 @@ class Weighting(Struct, frozen=True, kw_only=True):
     """Every group weighs the same, whatever its size. An item's attempts are one group."""
     subsets: Mapping[str | None, float] | None = None
     """Or else, the weight of each subset's mean. A subset that is left out weighs nothing."""
+
+    def parts(self, subsets: Mapping[str | None, Sample]) -> list[tuple[Sample, float]]:
+        """The samples whose weighted mean is the headline."""
+        if (weights := self.subsets) is not None:
+            return [(each, weights[name]) for name, each in subsets.items() if weights.get(name)]
+        if not (self.by_group and subsets):
+            return [(each, len(each)) for each in subsets.values()]
+        groups, means = defaultdict[int, Sample](Sample), Sample()
+        for each in subsets.values():
+            for cluster, score in zip(each.clusters, each.values, strict=True):
+                groups[cluster].add(score)
+        for group in groups.values():
+            means.add(group.mean)
+        return [(means, 1.0)]
 
 
 class CommandLine(Struct, frozen=True, kw_only=True):
@@ -168,20 +184,24 @@ class Benchmark(Struct, kw_only=True, frozen=True, dict=True):
         `results` can be iterated repeatedly. It holds every planned item in order, those that
         were never evaluated as `not_run`.
         """
-        whole, subsets = Sample(), defaultdict[str, Sample](Sample)
+        strata, subsets = defaultdict[str | None, Sample](Sample), defaultdict[str, Sample](Sample)
         for result in results:
             if (score := self.score_of(result)) is not None:
-                whole.add(score, cluster := result.group or result.id)
+                strata[result.subset].add(score, cluster := result.group or result.id)
                 for name, earned in self.subsets_of(result).items():
                     if earned is not None:
                         subsets[name].add(earned, cluster)
+        weighting = Weighting()
+        with suppress(InputError):
+            weighting = self.headline_weights(strata.keys())
+        parts = weighting.parts(strata)
         return Scores(
-            metrics={"score": whole.estimate()} if whole else {},
+            metrics={"score": weighted(parts)} if parts else {},
             subsets={name: subsets[name].estimate() for name in sorted(subsets)},
         )
 
     def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
-        """For stopping rules, given the data's subsets. Raise `InputError` if it is no mean."""
+        """How the headline weighs the scores. Raise `InputError` if it is no mean of them."""
         return Weighting()
 
     def write_files(self, run: FinishedRun) -> None:

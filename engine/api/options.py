@@ -49,6 +49,8 @@ class Option:
     """More spellings on the command line."""
     written: Any = None
     """The type in a flag or TOML file, if Python callers may also pass objects."""
+    value_name: str = ""
+    """What `--help` calls its value, such as COLUMN."""
     is_code: bool = False
     """Its value names code to run. A command never takes that from a folder."""
     is_subject: bool = False

@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from engine.analysis import export
+from engine.cli import own_code
 from engine.errors import InputError
 from engine.storage.folder import SavedRun, is_runs_own
 from engine.storage.log import Log
@@ -23,6 +24,7 @@ def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
     add("runs", type=Path, nargs="+", metavar="RUN", help="Runs' folders.")
     add("--rows", action="store_true", help="One run's own rows, in order, with verdict columns.")
     add("-o", "--out", type=Path, metavar="FILE", help="Its suffix is the format (default: CSV).")
+    own_code.add_flag(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

@@ -12,11 +12,7 @@ _PREFIX = "option:"
 _VALUE_NAMES = {
     **dict.fromkeys(("timeout", "wait_for_server"), "SECONDS"),
     **dict.fromkeys(("against", "reuse"), "RUN"),
-    **dict.fromkeys(("dataset", "responses", "labels"), "DATA"),
-    **dict.fromkeys(("label", "checklist"), "COLUMN"),
-    "generate": "MODEL",
-    "choices": "NAME",
-    "scale": "N",
+    "dataset": "DATA",
     "columns": "OURS=THEIRS",
     "extra_body": "JSON",
     "max_cost": "DOLLARS",
@@ -77,7 +73,7 @@ def _shape(field: Field) -> dict[str, Any]:
 
 
 def _value_name(field: Field, kinds: list[Any]) -> str:
-    if named := _VALUE_NAMES.get(field.name.removeprefix("generate_")):
+    if named := field.option.value_name or _VALUE_NAMES.get(field.name):
         return named
     if field.is_fraction:
         return "FRACTION"

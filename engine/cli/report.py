@@ -7,6 +7,7 @@ import argparse
 from contextlib import closing
 from pathlib import Path
 
+from engine.cli import own_code
 from engine.cli.terminal import say
 from engine.errors import InputError
 
@@ -16,6 +17,7 @@ def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
     parser.add_argument(
         "-o", "--out", type=Path, default="report.html", metavar="FILE", help="Default: report.html"
     )
+    own_code.add_flag(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

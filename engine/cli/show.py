@@ -17,6 +17,7 @@ from engine.analysis.items import Kind, excerpt, has_failed, kind_of, name_of
 from engine.analysis.kept import ItemReader
 from engine.api.descriptions import Text
 from engine.api.records import Result, Status
+from engine.cli import own_code
 from engine.cli.terminal import plain, print_json, say
 from engine.errors import InputError, unknown
 from engine.storage.folder import SavedRun
@@ -38,6 +39,7 @@ def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
     add("--id", action="extend", nargs="+", help="Only these items, in full.")
     add("--limit", type=int, metavar="N", help="At most this many.")
     add("--json", action="store_true", help="Print each result as one line of JSON.")
+    own_code.add_flag(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

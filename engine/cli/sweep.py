@@ -23,6 +23,7 @@ from engine.digests import digest
 from engine.errors import InputError
 from engine.files import read_toml
 from engine.storage import upgrade
+from engine.storage.folder import is_run, read_manifest
 
 _RUNS = Path("runs")
 _MOST_RUNS = 1000
@@ -269,7 +270,11 @@ def _slug(title: str, identity: object) -> str:
 
 
 def _apart(run: Planned) -> Planned:
-    own = digest(options.recorded(run.benchmark, "scoring"))[:4]
+    """The folder that they would share stays with the run that is in it already."""
+    scoring = options.recorded(run.benchmark, "scoring")
+    if is_run(run.out) and scoring.items() <= read_manifest(run.out).options.items():
+        return run
+    own = digest(scoring)[:4]
     return msgspec.structs.replace(run, out=run.out.with_name(f"{run.out.name}-{own}"))
 
 

@@ -7,6 +7,7 @@ import argparse
 from contextlib import suppress
 from pathlib import Path
 
+from engine.cli import own_code
 from engine.cli.terminal import say
 from engine.errors import InputError
 from engine.storage.folder import read_manifest
@@ -15,6 +16,7 @@ from engine.storage.folder import read_manifest
 def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="Runs' folders.")
     parser.add_argument("--port", type=int, default=0, metavar="N", help="Default: a free one.")
+    own_code.add_flag(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:

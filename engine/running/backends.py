@@ -20,6 +20,7 @@ from engine.errors import ItemError, RunStopped
 from engine.running.context import Context, OpenChat, Services
 from engine.running.evaluation import Evaluator
 from engine.running.plan import LoadedModels, Plan
+from engine.running.ports import NotSaved
 from engine.running.replies import RepliesUnusable, ReplyReader
 from engine.scheduling.cpu import CpuQueue, open_cpu_queue
 from engine.scheduling.limiter import RateLimiter
@@ -206,10 +207,10 @@ class _Unavailable:
     in_hand = 0
 
     async def send(self, key: str, request: ChatRequest, record: Record) -> Completion:
-        raise ItemError("there is no saved reply")
+        raise NotSaved("there is no saved reply")
 
     async def score(self, messages: Sequence[Message]) -> float:
-        raise ItemError("there is no saved score")
+        raise NotSaved("there is no saved score")
 
     def container(self, spec: object) -> Any:
         raise ItemError("no container is started")

@@ -30,6 +30,8 @@ class Context(Struct, frozen=True):
     """The calls of the run that `reuse` names."""
     answers: SharedAnswers | None = None
     is_command: bool = False
+    saves_errors: bool = True
+    """Otherwise an item that fails is left without a result, for a later pass."""
 
     def billing(self, member: Member) -> Billing:
         return Billing(

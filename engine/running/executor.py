@@ -9,9 +9,9 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from engine.api.records import Outcome, Result
+from engine.api.records import Outcome, Result, failed
 from engine.calls.batches import collect_earlier_batch
-from engine.errors import EngineError, ItemError, RunStopped
+from engine.errors import EngineError, ItemError, RunStopped, describe
 from engine.running.context import Backend, Context, Services
 from engine.running.ports import ItemPorts, now
 from engine.running.spool import Entries, Entry
@@ -98,7 +98,7 @@ class Executor:
         """Write the results of one turn of the loop together. Their calls are saved already."""
         ended, self._ended = self._ended, []
         try:
-            self._store.results.log.extend([each.result for each in ended if each.result])
+            self._write(ended)
         except RunStopped as error:
             for ticket in ended:
                 ticket.result, ticket.failure = None, error
@@ -111,7 +111,7 @@ class Executor:
         self._changed.notify()
         try:
             self._deliver(ended)
-        except EngineError as error:
+        except Exception as error:  # noqa: BLE001 - nothing awaits this, and the run would hang
             self._control.stop(error)
 
     def close(self) -> None:
@@ -119,13 +119,26 @@ class Executor:
         self._ended = list(self._open)
         self.save()
 
+    def _write(self, tickets: Sequence[Ticket]) -> None:
+        try:
+            self._store.results.log.extend([each.result for each in tickets if each.result])
+        except (ValueError, OverflowError, RecursionError) as error:  # such as a huge integer
+            if len(tickets) == 1:
+                problem = f"the result cannot be saved: {describe(error)}"
+                tickets[0].result = failed(tickets[0].entry.head, problem)
+            for ticket in tickets:
+                self._write([ticket])
+
     async def _evaluate(self, ticket: Ticket) -> None:
         item, head = ticket.entry.item, ticket.entry.head
         ports = ticket.ports = ItemPorts(self._context, self._services, head, ticket.calls)
         outcome = await self._services.evaluate(item, ports)
         if ports.stopped:  # the benchmark caught it, so its outcome lacks a reply
             raise ports.stopped
-        if ports.traffic.was_cut_short:
+        if ports.lacks:  # likewise
+            outcome = Outcome(status="error", error=str(ports.lacks))
+        is_dropped = outcome.status == "error" and not self._context.saves_errors
+        if is_dropped or ports.traffic.was_cut_short:
             return
         if outcome.artefacts:
             outcome = await self._save_artefacts(outcome)
@@ -211,7 +224,7 @@ async def unfinished(context: Context, entries: Entries, take: Callable[[Result]
     """The entries that have no usable result. The results of the others go to `take`."""
     control, results = context.control, context.store.results
     if results.log.size:
-        await in_thread(lambda: results.index)
+        await in_thread(lambda: results.index.catch_up())
     is_new = not results.log.size
     async with aclosing(entries):
         async for entry in entries:

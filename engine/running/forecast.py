@@ -26,7 +26,6 @@ from engine.running.resources import Resources
 from engine.running.run import Group, open_reusable
 from engine.running.sources import source_for
 from engine.running.spool import Entries
-from engine.storage import upgrade
 from engine.storage.folder import SavedRun, Store, is_run
 from engine.storage.log import Log
 from engine.storage.results import ITEMS, RESULTS
@@ -157,7 +156,7 @@ def _as_if_resumed(plan: Plan, out: Path, selection: Log) -> Store:
     if not is_run(out):
         return Store(plan.manifest, {ITEMS: selection})
     saved = SavedRun(out, logs := {ITEMS: selection})
-    if not upgrade.results_hold(saved.manifest, plan.manifest):
+    if saved.manifest.made_by != plan.manifest.made_by:
         logs[RESULTS] = Log()
     saved.manifest = plan.manifest
     return saved

@@ -177,7 +177,6 @@ def _manifest(benchmark: Benchmark, needs: Needs, members: Sequence[Member]) -> 
         models=[member.name for member in members],
         variants=variants if any(variants) else [],
         weights=weights,
-        sandbox=needs.sandbox,
         responder=needs.responder.prefix if needs.responder else None,
         endpoints={member.name: [member.endpoint] for member in members},
         cheapest_first=_cheapest_first(members[: len(needs.chat)]),

@@ -37,12 +37,16 @@ T = TypeVar("T")
 _CAP_ON_A_SHORT_BUDGET = 2048
 
 
+class NotSaved(ItemError):
+    """A call has no saved reply, and none may be sent."""
+
+
 class ItemPorts(Ports):
     """`calls` holds the item's replies by their keys, and may come from an earlier try of it."""
 
     __slots__ = (
         *("_calls", "_context", "_item", "_services", "_times", "has_asked", "replayed_at"),
-        *("requests", "stopped", "traffic", "usage", "was_refused"),
+        *("requests", "lacks", "stopped", "traffic", "usage", "was_refused"),
     )
 
     def __init__(
@@ -53,6 +57,7 @@ class ItemPorts(Ports):
         self.has_asked = False
         """A call was not replayed."""
         self.stopped: RunStopped | None = None
+        self.lacks: NotSaved | None = None
         self.start_again()
 
     def start_again(self) -> None:
@@ -76,6 +81,9 @@ class ItemPorts(Ports):
             reply = call.reply if call else await self._send(chat, asked.key, sent)
         except RunStopped as stopped:
             self.stopped = stopped
+            raise
+        except NotSaved as error:
+            self.lacks = error
             raise
         except RequestRefused:
             self.was_refused = True
@@ -104,6 +112,9 @@ class ItemPorts(Ports):
             found = await assess_with(model, conversations)
         except RunStopped as stopped:
             self.stopped = stopped
+            raise
+        except NotSaved as error:
+            self.lacks = error
             raise
         if not all(map(math.isfinite, found.scores)):
             raise ItemError(f"{name} gave a score that is not a number: {found.scores}")
@@ -136,7 +147,7 @@ class ItemPorts(Ports):
 
         call = self._calls.get(asked.key)
         if not (call and suits(call)):
-            call = store.calls.find(asked, suits, store.results.is_selected)
+            call = store.calls.find(asked, suits, store.results.is_selected, store.results.withdraw)
         if not call and reusable and chat:
             addresses = set(chat.member.endpoint.split())
             call = reusable.find(

@@ -176,9 +176,9 @@ def _plan_of(manifest: Manifest, resources: Resources, code: Sequence[str]) -> P
 
 
 def _rebuilt(manifest: Manifest, code: Sequence[str]) -> Benchmark:
-    source = manifest.source and _named(manifest.source, code)
-    if not source and manifest.benchmark not in plugins.names("benchmarks"):
-        raise InputError(f"its benchmark, {manifest.benchmark}, is not installed")
+    source = None
+    if manifest.source or manifest.benchmark not in plugins.names("benchmarks"):
+        source = _named(manifest.source or f"FILE.py:{manifest.benchmark}", code)
     fields = options.fields(kind := plugins.load("benchmarks", source or manifest.benchmark))
     written = {
         name: _named(value, code) if fields[name].option.is_code else value

@@ -3,22 +3,23 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
-from contextlib import ExitStack, aclosing, closing, suppress
+from contextlib import AsyncExitStack, ExitStack, aclosing, closing, suppress
 from contextvars import ContextVar
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
+from msgspec.structs import replace
 
 from engine.api.benchmark import Benchmark
 from engine.api.contract import check_benchmark
 from engine.api.records import Progress, Result, Summary
 from engine.calls.billing import Budget
-from engine.calls.control import GRACE, Interrupted
+from engine.calls.control import GRACE, Interrupted, RunControl
 from engine.errors import InputError, RunStopped
 from engine.running.answers import SharedAnswers
-from engine.running.backends import open_live
+from engine.running.backends import open_live, open_offline, open_on_this_machine
 from engine.running.context import Context
 from engine.running.executor import collect_earlier_batches, evaluate_all, unfinished
 from engine.running.plan import Plan, make_plan
@@ -185,6 +186,10 @@ class RunJob(Job):
             await self._wait_for_group()
             self._has_begun = True
             self.control.progress._start()
+            if source.planned and not (
+                context.store.calls.is_empty or context.store.results.log.size
+            ):
+                await self.control.until_stopped(partial(_replay_saved, source, context))
             await evaluate_all(context, open_live, self._pending(source, context), self._take)
             if self._stopper and not await self._stopper.has_ended():
                 return False
@@ -241,6 +246,7 @@ class RunJob(Job):
             source = await self._check(stack, selection, inputs)
             _note_data(source, plan)
             if self._out:
+                await self._check_sandbox(self._out)
                 store = await in_thread(self._open_folder, self._out, selection, inputs, stack)
             else:
                 results = Log.temporary() if self._has_summary else Log()
@@ -257,6 +263,15 @@ class RunJob(Job):
         return source, Context(
             plan, self.control, store, self._budgets, reusable, answers, is_command
         )
+
+    async def _check_sandbox(self, out: Path) -> None:
+        """Containers' results are set aside only if they can be made again."""
+        plan = self._plan
+        if not (plan.sandbox and is_run(out)) or plan.cluster:
+            return
+        if (await in_thread(read_manifest, out)).made_by != plan.manifest.made_by:
+            async with AsyncExitStack() as stack:
+                await open_on_this_machine(plan, self.control, stack)
 
     def _temporary_logs(self, stack: ExitStack) -> tuple[Log, Log | None]:
         selection = stack.enter_context(closing(Log.temporary() if self._has_summary else Log()))
@@ -315,6 +330,13 @@ class RunJob(Job):
             cause.summary = self.summary
         if cause:
             raise cause
+
+
+async def _replay_saved(source: Source, context: Context) -> None:
+    """Make again the results that were set aside, before a call that fails can stop the run."""
+    offline = replace(context, control=RunControl(), answers=None, saves_errors=False)
+    backend = partial(open_offline, quiet=True)
+    await evaluate_all(offline, backend, source.entries(context.store), lambda _: None)
 
 
 async def open_reusable(plan: Plan, stack: ExitStack) -> Calls | None:

@@ -182,11 +182,12 @@ class ScorerJob(Job):
             return unscored(number, f"skipped: {reason}")
         (item,), source = items, source or fields
         if self._remembers:
-            name = digest((item.data, item.subset, item.group), item.origin)[:20]
+            group = None if item.group == item.id else item.group  # it may be the row's number
+            name = digest((item.data, item.subset, group), item.origin)[:20]
             if isinstance(source, Mapping) and isinstance(own := source.get("id"), str | int):
                 name = f"{own}/{name}"
             key = "" if self.plan.manifest.draws_by_id else item.known_as
-            item = replace(item, id=name, key=key)
+            item = replace(item, id=name, key=key, group=group)
         return Wanted(entry_of(item), items[0].id, Row(None, 0, item.origin, source=source))
 
     async def evaluate(
@@ -287,10 +288,11 @@ class ScorerJob(Job):
         results, inputs = self._store.results, self._store.inputs
         results.selected.catch_up()
         new = [e.wanted for e in ended if not results.selected.get(item_key(e.wanted.entry.head))]
-        results.selection.extend([wanted.entry.head for wanted in new])
-        for wanted in new:
-            if inputs:
+        if inputs:  # first, as a kill must not leave an item without its input
+            for wanted in new:
                 inputs.add(KeptInput.of(wanted.entry.item, wanted.entry.head, wanted.row))
+            inputs.flush()
+        results.selection.extend([wanted.entry.head for wanted in new])
         unfinished = (each.ticket for each in ended if not each.ticket.result)
         results.log.extend(
             [failed(t.entry.head, describe(t.failure) if t.failure else _LEFT) for t in unfinished]

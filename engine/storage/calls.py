@@ -156,7 +156,11 @@ class Calls:
         return self._db is not None
 
     def find(
-        self, asked: Asked, suits: Callable[[Call], bool], is_selected: Callable[[Claim], bool]
+        self,
+        asked: Asked,
+        suits: Callable[[Call], bool],
+        is_selected: Callable[[Claim], bool],
+        withdraw: Callable[[Claim], None] = lambda _: None,
     ) -> Call | None:
         """The item's own reply, or else one to the same request whose item is gone or changed.
 
@@ -168,6 +172,7 @@ class Calls:
                 if (claim.key, claim.input) != (asked.key, item.input):
                     owner = item.id, item.attempt, item.input
                     move = Claim(asked.key, *owner, claim.key, self._calls.size)
+                    withdraw(claim)
                     self._log(MOVES).append(move)
                     self._db.execute(_MOVE, _moved(move, 1))
                 return call

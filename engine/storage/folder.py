@@ -170,8 +170,10 @@ class Folder(Store):
                 self._resume(is_open_ended=selection is None)
             self.save_manifest()
             (self.path / SUMMARY).unlink(missing_ok=True)
+            self._bring_results_back()
             for name in () if self._keeps_inputs else (INPUTS, REQUESTS):
-                (self.path / name).unlink(missing_ok=True)
+                for copy in (self.path / name, *self.path.glob(f"{_OUTDATED}/*/{name}")):
+                    copy.unlink(missing_ok=True)
             if selection:
                 replace_file(self.path / ITEMS, selection.blocks())
                 self._replace_inputs(inputs)
@@ -180,12 +182,18 @@ class Folder(Store):
 
     def _set_results_aside(self, made_by: str, *others: str) -> None:
         """Results count only for what made them. They are moved, as some took hours to make."""
-        for path in (self.path / name for name in (RESULTS, *others)):
-            if path.exists() and path.stat().st_size:
-                (aside := self.path / _OUTDATED / (made_by or "unknown")).mkdir(
-                    parents=True, exist_ok=True
-                )
-                path.replace(aside / path.name)
+        for path in filter(_has_content, (self.path / name for name in (RESULTS, *others))):
+            self._aside(made_by).mkdir(parents=True, exist_ok=True)
+            path.replace(self._aside(made_by) / path.name)
+
+    def _bring_results_back(self) -> None:
+        """Those that this very code made, before other code took its place for a while."""
+        for path in (self._aside(self.manifest.made_by) / n for n in (INPUTS, ITEMS, RESULTS)):
+            if _has_content(path) and not _has_content(self.path / path.name):
+                path.replace(self.path / path.name)
+
+    def _aside(self, made_by: str) -> Path:
+        return self.path / _OUTDATED / (made_by if made_by.isalnum() else "unknown")
 
     def sync(self) -> None:
         for each in list(self._logs.values()):
@@ -228,7 +236,7 @@ class Folder(Store):
     def _resume(self, *, is_open_ended: bool) -> None:
         earlier = take_over(self.path, self.manifest)
         upgrade.in_place(self.path)
-        if not upgrade.results_hold(earlier, self.manifest):
+        if earlier.made_by != self.manifest.made_by:
             self._set_results_aside(earlier.made_by, *((ITEMS, INPUTS) if is_open_ended else ()))
         for name in earlier.subjects:
             if name.startswith("<"):
@@ -322,6 +330,10 @@ def _unlock(descriptor: int, owner: int) -> None:
         fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
+def _has_content(file: Path) -> bool:
+    return file.exists() and file.stat().st_size > 0
+
+
 def _refuse_other_files(path: Path) -> None:
-    if any((path / name).exists() and (path / name).stat().st_size for name in _RESULT_FILES):
+    if any(_has_content(path / name) for name in _RESULT_FILES):
         raise InputError(f"{path} has files that a run would overwrite; use another --out")

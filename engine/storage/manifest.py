@@ -44,7 +44,6 @@ class Manifest(Struct, kw_only=True):
     """For each, a digest of what else decides its replies: extra fields, which may be secret."""
     weights: dict[str, str] = {}
     """What is known of the weights behind a model's name."""
-    sandbox: str | None = None
     responder: str | None = None
     """If the last model only writes responses for the others, the prefix of its options."""
     endpoints: dict[str, list[str]] = {}

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from engine.api.records import ItemHeader, Result, not_run
+from engine.api.records import ItemHeader, Result, failed, not_run
 from engine.storage.log import Index, Log
 
 ITEMS, RESULTS = "items.jsonl", "results.jsonl"
@@ -56,6 +56,13 @@ class Results:
         self.selected.catch_up()
         found = self.selected.get(item_key(item))
         return found is not None and found.input == item.input
+
+    def withdraw(self, item: Any) -> None:
+        """Void the result of an item that is not selected, as its reply goes to another."""
+        self.selected.catch_up()
+        if self.selected.get(key := item_key(item)) is None and (result := self.index.get(key)):
+            self.log.append(failed(result, "its reply went to another row"))
+            self.index.catch_up()
 
     def in_order(self) -> Iterator[Result]:
         """As iterating, for a run that has evaluated no item twice since this was made."""

@@ -4,9 +4,10 @@ Reading such a folder changes nothing in it. Resuming or rescoring it converts i
 
 In format 1, a call's key was one digest of the request, its token limit and its item, and kept
 rows and requests referred to each other's texts. A result did not record which code had made it,
-so each is made again from its replies. A container's verdict has no reply, and is kept.
+so each is made again from its replies.
 """
 
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,6 +35,7 @@ _JUDGES_CAPS = (2048, 1024, 4096)
 """The limits that the built-in judges asked for, where the user gave none."""
 _LONG = 24
 _REFERENCE = "\0"
+_DAMAGED = (ValueError, LookupError, msgspec.DecodeError)
 
 
 def manifest(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -53,11 +55,6 @@ def manifest(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
             "at": calls.stat().st_mtime if calls.exists() else None,
         },
     }
-
-
-def results_hold(earlier: Manifest, now: Manifest) -> bool:
-    """Whether the results that a folder has count for the run that resumes it."""
-    return earlier.made_by == now.made_by or bool(now.sandbox and not earlier.made_by)
 
 
 def renamed(run: Manifest) -> Renamed | None:
@@ -102,17 +99,22 @@ def earlier_folder(
             is_old = old["format"] < FORMAT or old["upgraded"]
             is_named_by_us = re.search("-[0-9a-f]{8}$", path.parent.name)
             is_ours = is_old and is_named_by_us and old["benchmark"] == benchmark
-            if is_ours and all(_is_same(old["options"].get(n, v), v) for n, v in options.items()):
+            pairs = ((old["options"].get(name, now), now) for name, now in options.items())
+            if is_ours and all(_is_same(*pair, path.parent) for pair in pairs):
                 had = old["options"].get("max_tokens")
                 found.append((had == cap, had or DEFAULT_CAP, path.parent))
     return max(found)[-1] if found else None
 
 
-def _is_same(old: object, now: object) -> bool:
+def _is_same(old: object, now: object, folder: Path) -> bool:
+    """Paths were recorded whole, and their project may have been moved or copied since."""
     if isinstance(old, list) and isinstance(now, list):
-        return len(old) == len(now) and all(map(_is_same, old, now))
-    is_path = isinstance(old, str) and old.startswith("/")
-    return old == now or (is_path and str(old).endswith(f"/{now}"))
+        return len(old) == len(now) and all(map(partial(_is_same, folder=folder), old, now))
+    if not (isinstance(old, str) and old.startswith("/") and old.endswith(f"/{now}")):
+        return old == now
+    project = Path(old.removesuffix(str(now)))
+    has_moved = not (os.path.isfile(old) or Path.cwd() in project.parents)
+    return has_moved or (project / os.path.relpath(folder)).exists()
 
 
 def converted(folder: Path, name: str) -> Log | None:
@@ -157,11 +159,21 @@ class _OldRequests(Struct):
     requests: list[tuple[str, str, list[tuple[str, list[Piece]]], dict[str, Any]]]
 
 
+def _old_manifest(folder: Path) -> Any:
+    return msgspec.json.decode((folder / MANIFEST).read_bytes())
+
+
 def _convert_inputs(folder: Path, into: Log) -> None:
     writer, encode = KeptWriter(into), msgspec.json.encode
+    has_responses = _old_manifest(folder)["options"].get("responses")
     with closing(Log.for_reading(folder / _OLD_INPUTS)) as inputs:
         for line in inputs.records(_OldInput):
-            row, data = _row_and_data(line, inputs)
+            try:
+                row, data = _row_and_data(line, inputs)
+            except _DAMAGED:
+                continue
+            if has_responses and isinstance(data, dict) and "response" in data.get("fields", ()):
+                data["saved"] = {"text": data["fields"].pop("response")}  # as a judge now has it
             texts = None if row is None else encode(row).decode(), encode(_in_order(data, row))
             writer.add(
                 KeptInput(line.id, line.attempt, line.input, line.number, *texts, line.skipped)
@@ -180,7 +192,7 @@ def _convert_requests(folder: Path, into: Log) -> None:
 
 def _convert_keys(folder: Path, into: Log) -> None:
     """Give each call whose request was kept its present key, so that it is found by content."""
-    old = msgspec.json.decode((folder / MANIFEST).read_bytes())
+    old = _old_manifest(folder)
     variants = dict(zip(old["models"], old.get("extra_bodies", ()), strict=False))
     with closing(Log.for_reading(folder / CALLS)) as calls:
         size = calls.size
@@ -200,13 +212,17 @@ def _requests(folder: Path) -> Iterator[tuple[_OldRequests, list[tuple[str, str,
         closing(Index(inputs, _OldInput, _OldInput, kept.key_of)) as index,
     ):
         for line in log.records(_OldRequests):
-            if its_input := index.get(kept.key_of(line)):  # else its row has changed since
+            if not (its_input := index.get(kept.key_of(line))):  # its row has changed since
+                continue
+            try:
                 texts = _long_texts(_row_and_data(its_input, inputs)[1])
                 asked = [
                     (key, model, _request(turns, parameters, partial(_text, texts, log)))
                     for key, model, turns, parameters in line.requests
                 ]
-                yield line, asked
+            except _DAMAGED:  # its calls are still found by their old keys
+                continue
+            yield line, asked
 
 
 def _request(

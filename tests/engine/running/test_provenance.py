@@ -9,8 +9,10 @@ from pathlib import Path
 import pytest
 
 from engine import Benchmark, Item, Outcome, RewardFunction
+from engine.running import provenance
 from engine.running.provenance import code_digest, files_digest
-from tests.support import engine, read_jsonl
+from tests.support import ROOT, engine, read_jsonl
+from tests.support.provider import failure
 
 BENCHMARK = """
 import engine
@@ -57,6 +59,47 @@ def test_mended_code_scores_the_saved_replies_again(run):
     assert before in [file.read_bytes() for file in Path("run/outdated").glob("*/results.jsonl")]
 
 
+def test_results_come_back_with_the_code_that_made_them(run):
+    before = Path("run/results.jsonl").read_bytes()
+    edit("helper.py", "never", "yes")
+    assert run() == (1, 0, 6)
+    edit("helper.py", "yes", "never")
+    assert run() == (0, 0, 6) and Path("run/results.jsonl").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "helper",
+    [
+        "from words import is_right",
+        "from words import WORDS\ndef is_right(answer): return answer in WORDS",
+        "def is_right(answer):\n    import words\n    return answer in words.WORDS",
+    ],
+)
+def test_every_file_that_is_imported_counts(run, helper):
+    words = "import functools\nWORDS = ['no']\nis_right = functools.cache(WORDS.__contains__)"
+    Path("words.py").write_text(words)
+    Path("helper.py").write_text(helper)
+    assert run() == (0, 0, 6)
+    edit("words.py", "'no'", "'yes'")
+    assert run() == (1, 0, 6)
+
+
+def test_a_call_that_stops_the_run_leaves_every_saved_reply_scored(run, provider):
+    edit("sums.py", "range(6)", "range(500)")
+    assert run()[1] == 494
+    edit("sums.py", "FIRST", "Another")
+    provider.respond = lambda body: failure(401)
+    words = ("run", "sums.py:Sums", "--model", "m", "--base-url", provider.url, "--out", "run")
+    assert engine(*words, "--n-concurrent", 1).returncode == 3
+    assert json.loads(Path("run/summary.json").read_bytes())["counts"]["scored"] == 499
+
+
+def test_a_built_in_benchmark_is_known_by_the_shared_packages_too():
+    files = provenance._checkers_files(ROOT / "checkers", "ifeval")
+    packages = {file.relative_to(ROOT / "checkers").parts[0] for file in files}
+    assert packages >= {"ifeval", "responses", "conversations"} and "arena" not in packages
+
+
 def test_only_what_is_asked_differently_is_paid_for(run):
     edit("sums.py", "FIRST", "Another")
     assert run() == (0, 1, 5)
@@ -70,6 +113,20 @@ def test_rescoring_runs_only_the_code_that_the_command_names(run):
     assert not Path("ran").exists()
     assert "6 result(s) changed" in engine("rescore", "run", "--code", "sums.py:Sums").stderr
     assert run() == (1, 0, 6)
+
+
+def test_its_own_description_is_shown_if_the_command_names_it(run):
+    method = """
+    @classmethod
+    def describe_result(cls, result, data):
+        return engine.Description(verdict=f"said of {data}")
+"""
+    Path("sums.py").write_text(BENCHMARK + method)
+    assert "said of 1" not in engine("show", "run", "--id", "1").stdout
+    assert "said of 1" in engine("show", "run", "--id", "1", "--code", "sums.py:Sums").stdout
+    edit("sums.py", "{data}", "{data + 1}")
+    failed = engine("report", "run", "--code", "sums.py:Sums")
+    assert failed.returncode == 2 and "Sums.describe_result failed" in failed.stderr
 
 
 def test_a_rescoring_that_would_lose_results_changes_nothing(run):
@@ -100,13 +157,16 @@ def test_a_rewards_folder_forgets_what_other_code_gave():
     assert len(read_jsonl("run/items.jsonl")) == 2
 
 
-@pytest.mark.parametrize("changed", ["SCALE = 3", "def f(x): return x + SCALE", "TABLE['a'] = 2"])
+@pytest.mark.parametrize(
+    "changed", ["SCALE = 3", "def f(x): return x + SCALE", "TABLE['a'] = 2", "C.n = 2", "L += [2]"]
+)
 def test_code_with_no_file_is_known_by_what_is_in_memory(changed):
     """As in a notebook. The digest is the same in every process, or nothing could be resumed."""
 
     def digest(last=""):
         cells = "SCALE = 2; TABLE = {'a': 1}\ndef f(x): return x * SCALE in {'p', 'q', TABLE}"
-        cells += f"\n{last}\ndef g(x): return f(x)\nprint(code_digest(g))"
+        cells += "\nclass K: pass\nC, L = K(), [1]\nC.n = 1"
+        cells += f"\n{last}\ndef g(x): return f(x), C, L\nprint(code_digest(g))"
         script = f"from engine.running.provenance import code_digest\n{cells}"
         return subprocess.check_output([sys.executable, "-c", script], text=True)
 

@@ -2,6 +2,8 @@
 
 import asyncio
 import random
+from contextlib import closing
+from pathlib import Path
 
 import anyio
 import pytest
@@ -9,6 +11,8 @@ from msgspec.structs import replace
 
 from checkers import Judge, RewardBench, RewardBenchGen
 from engine import Engine, InputError, RunStopped
+from engine.analysis.kept import Inputs
+from engine.storage.folder import SavedRun
 from tests.engine.running.test_resources import until
 from tests.support import pairs, read_jsonl
 from tests.support.probes import Weights
@@ -131,3 +135,15 @@ async def test_one_row_does_not_wait_for_another_callers_queue(provider, rater):
         await scorer.score(rows(2))
         assert len(provider.bodies) < 50
         await many
+
+
+async def test_a_folder_knows_a_row_wherever_it_is_in_the_list(provider):
+    provider.respond = lambda body: "Rating: 1"
+    servers = {"base_url": provider.url, "generate_base_url": provider.url}
+    judge = Judge(model="m", generate="w", template="{{ response }}", scale=(0, 1), **servers)
+    async with Engine() as engine, engine.scorer(judge, "run") as scorer:
+        for prompts in ("AB", "BA"):
+            await scorer.score([{"prompt": prompt} for prompt in prompts])
+        with SavedRun(Path("run")) as as_if_killed, closing(Inputs(as_if_killed)) as inputs:
+            assert len(list(inputs.reader)) == 2
+    assert len(provider.bodies) == 4

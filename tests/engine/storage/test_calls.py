@@ -57,3 +57,13 @@ async def test_another_runs_replies_are_found_wherever_their_rows_are(provider):
     await run(RewardBenchGen, provider, rows[1:])
     await run(RewardBenchGen, provider, rows, "new", reuse="run")
     assert len(provider.bodies) == 1
+
+
+async def test_a_row_that_was_left_out_for_a_while_does_not_share_its_reply(provider):
+    numbers = count()
+    provider.respond = lambda body: str(next(numbers))
+    a, b = ({"id": name, "prompt": "Q"} for name in "ab")
+    await run(Generate, provider, [a])
+    await run(Generate, provider, [b])
+    results = await run(Generate, provider, [a, b])
+    assert [result["detail"]["response"] for result in results] == ["1", "0"]

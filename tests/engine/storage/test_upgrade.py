@@ -12,6 +12,7 @@ from checkers import Judge, RewardBenchGen
 from engine import RewardFunction
 from engine.cli.main import main
 from engine.cli.sweep import plan_run
+from engine.storage import upgrade
 from tests.engine.analysis.test_report import viewing
 from tests.support import read_jsonl, write_jsonl
 from tests.support.batches import BatchProvider
@@ -80,11 +81,37 @@ def run_again(name, provider, capsys):
     assert not provider.bodies
 
 
+@pytest.mark.parametrize("name", ["featurebench"], indirect=True)
+def test_a_containers_verdicts_stay_until_they_can_be_made_again(name):
+    before = {file: file.read_bytes() for file in Path(name).glob("*.json*")}
+    assert main(command(name, None)) == 3
+    assert before == {file: file.read_bytes() for file in before}
+
+
+@pytest.mark.parametrize("name", ["numbered"], indirect=True)
+def test_a_damaged_copy_of_the_requests_costs_nothing(name, provider, capsys):
+    with Path(name, "kept_requests.jsonl").open("r+b") as file:
+        file.write(bytes(200))
+    run_again(name, provider, capsys)
+
+
+@pytest.mark.parametrize("name", ["numbered"], indirect=True)
+def test_another_file_of_the_same_name_does_not_take_its_folder(name):
+    recorded = json.loads(Path(name, "run.json").read_bytes())
+    Path("runs").mkdir()
+    folder = Path(name).rename("runs/x-0123abcd")
+    for place, found in (("", folder), ("old/", None)):
+        recorded["options"]["dataset"] = f"{Path.cwd()}/{place}rows.jsonl"
+        (folder / "run.json").write_text(json.dumps(recorded))
+        wanted = Path("runs/x-ffffffff"), "rewardbench-gen", {"dataset": "rows.jsonl"}
+        assert upgrade.earlier_folder(*wanted, None) == found
+
+
+@pytest.mark.parametrize("name", sorted(COMMANDS.keys() - {"featurebench"}), indirect=True)
 def test_it_resumes_with_nothing_to_pay_and_then_with_nothing_to_do(name, provider, capsys):
     recorded = Path(name, "results.jsonl").read_bytes()
     run_again(name, provider, capsys)
-    kept_in = "" if name == "featurebench" else "outdated/unknown"
-    assert Path(name, kept_in, "results.jsonl").read_bytes() == recorded
+    assert Path(name, "outdated/unknown/results.jsonl").read_bytes() == recorded
     assert json.loads(Path(name, "run.json").read_text())["format"] == 2
     before = Path(name, "results.jsonl").read_bytes()
     run_again(name, provider, capsys)
