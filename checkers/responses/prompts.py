@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
+from unicodedata import normalize
 
 from msgspec import Struct
 
@@ -72,7 +73,8 @@ def _with_prompt(fields: Mapping[str, Any]) -> Mapping[str, Any]:
 def wording_of(prompt: Sequence[Message]) -> str:
     """What two files must share to be about one prompt: its turns, but not its system text."""
     turns = (turn for turn in prompt if turn.role != "system")
-    return "\0".join(turn.content.replace("\r\n", "\n").strip() for turn in turns)
+    words = "\0".join(turn.content.strip() for turn in turns)
+    return normalize("NFC", words.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " "))
 
 
 def system_of(prompt: Sequence[Message]) -> str:

@@ -70,8 +70,9 @@ async def test_an_id_is_not_joined_to_a_rows_number(joined):
         await joined([{"prompt": "Q"}], [{"key": 1, "response": "<a>"}])
 
 
-async def test_line_ends_do_not_matter(joined):
-    _, found = await joined([{"prompt": "A\nB"}], [{"prompt": "A\r\nB", "response": "<a>"}])
+@pytest.mark.parametrize("saved", ["é a\r\nb", "e\u0301 a\nb", "é\u00a0a\nb"])
+async def test_how_a_prompt_was_saved_does_not_matter(joined, saved):
+    _, found = await joined([{"prompt": "é a\nb"}], [{"prompt": saved, "response": "<a>"}])
     assert found == [["a"]]
 
 
