@@ -48,7 +48,8 @@ async def test_cells_are_dropped_in_turn_and_the_best_wins():
     assert found["close"].by == "best" and found["close"].difference.high <= 0
     for name, summary in summaries.items():
         assert summary.complete and summary.counts.planned == found[name].items < 400
-        assert len(entered[name].asked) <= found[name].items * 1.2 + 12
+        window = max(24, found[name].items // 8)  # how far one of two cells may run ahead
+        assert len(entered[name].asked) <= found[name].items + window
         assert summary.metrics["score"].low <= SHARES[name] <= summary.metrics["score"].high
 
     assert afresh(await race(again := cells(), n_concurrent=100)) == summaries
