@@ -27,9 +27,9 @@ class ContainerSpec(Struct, frozen=True, kw_only=True):
     shared_memory: int | None = None
     cpus: float | None = None
     processes: int = 16384
-    network: bool = True
+    network: bool = False
     proxy_port: int | None = None
-    """A port of the host that the container's proxy variables should point at."""
+    """A port of the host that the container's proxy variables should point at. Needs `network`."""
     lifetime: float = 3600.0
     """Seconds after which it ends by itself, whatever has become of its owner."""
     disk: int | None = None

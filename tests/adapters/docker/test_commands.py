@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from adapters.docker import sandbox as sandbox_module
+from adapters.docker.config import Host, container_config
 from adapters.docker.shell import PROGRAM
 from engine import ItemError
 from engine.api.sandbox import ContainerSpec, Ran
@@ -88,9 +89,7 @@ async def test_a_flood_keeps_its_head_and_tail(container):
 
 
 async def test_caps_hold(opened, base):
-    spec = ContainerSpec(
-        image=base, memory=64 * 2**20, processes=20, cpus=1.5, network=False, shared_memory=2**20
-    )
+    spec = ContainerSpec(image=base, memory=64 * 2**20, processes=20, cpus=1.5, shared_memory=2**20)
     async with opened() as sandbox, sandbox.container(spec) as container:
         assert (await sh(container, "python3 -c 'b\"x\" * 2**28'")).exit_code == 137
         forks = "import os, time\nfor _ in range(30): os.fork() or time.sleep(99)"
@@ -99,6 +98,13 @@ async def test_caps_hold(opened, base):
         assert (await sh(container, "head -c 2000000 /dev/zero >/dev/shm/x")).exit_code == 1
         config = json.loads(docker("inspect", *containers_of(os.getpid())))[0]["HostConfig"]
         assert (config["NanoCpus"], config["NetworkMode"]) == (1_500_000_000, "none")
+
+
+async def test_there_is_a_network_only_if_the_spec_asks():
+    host = Host(memory=2**30, cpus=1, gateway="")
+    specs = ContainerSpec(image="any"), ContainerSpec(image="any", network=True)
+    modes = [container_config(spec, host, (), {})["HostConfig"]["NetworkMode"] for spec in specs]
+    assert modes == ["none", "bridge"]
 
 
 async def test_the_environment_and_the_proxy(opened, base):
