@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+from checkers.grading.samples import pass_at
 from checkers.ifeval import reports
 from checkers.ifeval.examples import InputExample
 from checkers.ifeval.registry import InstructionRegistry, instruction_registry
 from checkers.ifeval.reports import LOOSE, STRICT, OutputExample, PassAtKExample, Report
 from checkers.ifeval.rules.counting import excerpt
-from checkers.ifeval.tally import Credit, Tally, any_passes, pass_at
+from checkers.ifeval.tally import Credit, Tally, any_passes
 from checkers.ifeval.verdicts import Verdict, grade
 from engine.analysis.figures import percent
 from engine.errors import InputError

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from checkers.ifeval.tally import Accuracy, Ratio, Tally
+from checkers.grading.samples import Ratio
+from checkers.ifeval.tally import Accuracy, Tally
 
 STRICT, LOOSE = "eval_results_strict", "eval_results_loose"
 

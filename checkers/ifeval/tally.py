@@ -1,12 +1,11 @@
 """Accuracies and pass@k over prompts, in constant memory."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+from checkers.grading.samples import Ratio, pass_at
 from engine.api.records import Estimate
-from engine.api.stats import wilson
 
 HARD = "pass_at_k_hard"
 
@@ -24,50 +23,10 @@ def any_passes(samples: int, passes: int) -> float:
     return float(passes > 0)
 
 
-def pass_at(k: int, samples: int, passes: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a pass."""
-    k = min(k, samples)
-    return 1 - math.comb(samples - passes, k) / math.comb(samples, k)
-
-
 def pass_at_k_credits(k: int | None, *, hard: bool) -> dict[str, Credit]:
     """The ways of crediting several samples, under the names that the `ifeval` package uses."""
     credits: dict[str, Credit] = {HARD: any_passes} if hard else {}
     return {**credits, f"pass_at_{k}": partial(pass_at, k)} if k else credits
-
-
-class Ratio:
-    """Credit over slots, from running sums. Each prompt is one cluster.
-
-    Unlike `engine.stats.Sample` it keeps no observation, as each response makes dozens, and it
-    gives a prompt the same weight however many samples that has.
-    """
-
-    def __init__(self) -> None:
-        self.earned = self._earned_squares = self._products = 0.0
-        self.slots = self._slot_squares = self._clusters = self._observations = 0
-
-    def add(self, earned: float, slots: int, samples: int) -> None:
-        self.earned += earned
-        self.slots += slots
-        self._earned_squares += earned * earned
-        self._products += earned * slots
-        self._slot_squares += slots * slots
-        self._clusters += 1
-        self._observations += slots * samples
-
-    @property
-    def value(self) -> float:
-        return self.earned / self.slots if self.slots else 0.0
-
-    def estimate(self) -> Estimate:
-        """Wilson's interval, at the size of an independent sample that would be as precise."""
-        value = self.value
-        residuals = self._earned_squares - value * (2 * self._products - value * self._slot_squares)
-        if residuals < 1e-9 * self._clusters:
-            return wilson(value, self._clusters)
-        equivalent = value * (1 - value) * self.slots**2 / residuals
-        return wilson(value, min(equivalent, self._observations))
 
 
 class Accuracy:

@@ -1,0 +1,46 @@
+"""Describes a graded response: the answer that was read, beside the gold."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+from engine.api.descriptions import Description, Text, as_text, mark_of, texts_in, texts_of
+from engine.api.records import Result
+
+_SHOWN_ELSEWHERE = ("prompt", "response", "finish", "answer", "gold", "value", "reason")
+_UNANSWERED = {"unreadable": "the response gives no answer", "truncated": "the response is cut off"}
+
+
+def describe(result: Result, data: Any) -> Description:
+    detail, case = result.detail, data or {}
+    saved = case.get("response", {}).get("text")
+    return Description(
+        mark=mark_of(result),
+        verdict=detail.get("answer", detail.get("verdict")) if result.status == "scored" else None,
+        reply=detail.get("response") or saved or "",
+        explanation=_explanation(result),
+        inputs=chain(
+            texts_of("prompt", case.get("asked") or case.get("prompt") or detail.get("prompt")),
+            texts_of("response", saved),
+            texts_of("gold", None if "gold" in detail else case.get("gold")),
+        ),
+        findings=chain(_answers(detail, result.score == 1), texts_in(detail, _SHOWN_ELSEWHERE)),
+        columns={name: detail[name] for name in ("answer", "gold") if name in detail},
+    )
+
+
+def _explanation(result: Result) -> str:
+    detail = result.detail
+    parts = [detail.get("reason") or _UNANSWERED.get(result.status)]
+    if "answer" in detail:
+        parts.append(f"the answer is {as_text(detail['answer'])}")
+    if "gold" in detail:
+        parts.append(f"the gold is {as_text(detail['gold'])}")
+    return "; ".join(filter(None, parts))
+
+
+def _answers(detail: Mapping[str, Any], is_right: bool) -> Iterator[Text]:
+    if "answer" in detail:
+        yield Text("answer", as_text(detail["answer"]), is_right)
+    if "gold" in detail:
+        yield Text("gold", as_text(detail["gold"]))
