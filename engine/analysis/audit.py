@@ -1,14 +1,19 @@
-"""The figures of a judge's audit in plain words, each beside what a fair judge would get."""
+"""A judge's audit in plain words: one answer, and each figure beside a fair judge's."""
 
 import re
 
+import msgspec
 from msgspec import Struct
 
+from engine.analysis.figures import listed
 from engine.api.records import Estimate, Summary
+from engine.api.stats import Z95
 
 _SLOT = re.compile(r"picks_([A-Z])_of_(\d+)")
+_FALSE_ALARMS = 0.03
+"""Below the 5% that is promised, as the intervals are approximate."""
 _MEANINGS = {
-    "consistency": "How often the same answer wins, in whichever order it is shown",
+    "consistency": "How often the same answer wins in every order that got a verdict",
     "picks_longest": "How often the judge picks the longest answer",
     "unreadable_votes": "How often a reply has no verdict that can be read",
     "agreement_among_votes": "How often two votes on the same prompt agree",
@@ -16,10 +21,16 @@ _MEANINGS = {
 }
 _IDEALS = {"consistency": 1.0, "unreadable_votes": 0.0, "agreement_among_votes": 1.0}
 _SHORTFALLS = {
-    "consistency": "Its verdict depends on the order of the answers on {:.1f}% of the items.",
-    "unreadable_votes": "{:.1f}% of its votes are lost.",
+    "consistency": "Its verdicts differ on {:.1f}% of the items, by chance or by bias.",
+    "unreadable_votes": "{:.1f}% of its votes are lost. They count in no test of bias.",
     "agreement_among_votes": "{:.1f}% of the pairs of votes disagree.",
 }
+_NO_SHORTFALLS = {
+    "consistency": "The order never changed its verdict.",
+    "unreadable_votes": "No vote is lost.",
+    "agreement_among_votes": "The votes always agree.",
+}
+_NO_BIAS = "No sign of bias."
 
 
 class Audited(Struct):
@@ -28,42 +39,61 @@ class Audited(Struct):
     figure: Estimate
     fair: float | None
     finding: str
+    bias: str | None = None
+    """Such as "favours longer answers". It is empty if none was found, and `None` with no test."""
 
 
-def audit_of(summary: Summary) -> list[Audited]:
-    fair = {**_IDEALS, **summary.detail.get("fair_audit", {})}
-    return [_explained(name, summary, fair.get(name)) for name in summary.audit]
+class Audit(Struct):
+    answer: str
+    figures: list[Audited]
+
+    @property
+    def biases(self) -> list[str]:
+        return [each.bias for each in self.figures if each.bias]
+
+    @property
+    def is_tested(self) -> bool:
+        return any(each.bias is not None for each in self.figures)
 
 
-def _explained(name: str, summary: Summary, fair: float | None) -> Audited:
+def widening(tests: int) -> float:
+    """How much wider 95% intervals must be, for a fair judge to pass all these tests together."""
+    from statistics import NormalDist  # slow to import
+
+    return NormalDist().inv_cdf(1 - _FALSE_ALARMS / 2 / max(tests, 1)) / Z95
+
+
+def audit_of(summary: Summary) -> Audit:
+    audit = Audit(_NO_BIAS, [_explained(name, summary) for name in summary.audit])
+    if audit.biases:
+        audit.answer = f"The judge {listed(audit.biases, most=5)}."
+    elif not audit.is_tested:
+        audit.answer = "No test of bias applies."
+    if (lost := summary.audit.get("unreadable_votes")) and lost.value:
+        audit.answer += f" {100 * lost.value:.1f}% of the votes were lost."
+    return audit
+
+
+def _explained(name: str, summary: Summary) -> Audited:
     figure, meaning = summary.audit[name], _MEANINGS.get(name, name.replace("_", " ").capitalize())
-    finding = "There is no right answer to measure this against."
+    fair = {**_IDEALS, **summary.detail.get("fair_audit", {})}.get(name)
+    sway = msgspec.convert(summary.detail.get("sways", {}).get(name), Estimate | None)
     if name in _SHORTFALLS:
         gap = abs(figure.value - _IDEALS[name])
-        finding = _SHORTFALLS[name].format(100 * gap) if gap else "It is as a fair judge's."
-    elif slot := _SLOT.fullmatch(name):
-        fair = 1 / int(slot[2])
+        finding = _SHORTFALLS[name].format(100 * gap) if gap else _NO_SHORTFALLS[name]
+        return Audited(name, meaning, figure, fair, finding)
+    subject = "longer answers"
+    if slot := _SLOT.fullmatch(name):
+        fair, subject = 1 / int(slot[2]), f"position {slot[1]}"
         meaning = f"How often the judge picks the answer in position {slot[1]}, out of {slot[2]}"
-        finding = _leaning(figure, fair, fair, f"position {slot[1]}")
-    elif name == "picks_longest" and fair is not None:
-        meaning += ". A fair judge does so only when that answer is the right one"
-        blind = _blind_to_length(summary, fair)
-        finding = _leaning(figure, min(fair, blind), max(fair, blind), "longer answers")
-        if abs(blind - fair) >= 0.005:
-            finding += f" As many mistakes, made at random, would give {100 * blind:.1f}."
-    return Audited(name, meaning, figure, fair, finding)
+        if "sways" not in summary.detail:  # there are no right answers, as in an arena
+            sway = _beyond(fair, figure, widening(len([*filter(_SLOT.match, summary.audit)])))
+    if sway is None:
+        return Audited(name, meaning, figure, fair, "These items cannot show whether that is bias.")
+    bias = f"favours {subject}" if sway.low > 0 else f"avoids {subject}" if sway.high < 0 else ""
+    return Audited(name, meaning, figure, fair, f"It {bias}." if bias else _NO_BIAS, bias)
 
 
-def _leaning(figure: Estimate, least: float, most: float, subject: str) -> str:
-    if figure.low > most:
-        return f"It favours {subject}."
-    return f"It avoids {subject}." if figure.high < least else "No sign of bias."
-
-
-def _blind_to_length(summary: Summary, fair: float) -> float:
-    """The `picks_longest` of a judge that is as accurate as this one, and ignores length."""
-    sizes = {int(slot[2]) for name in summary.audit if (slot := _SLOT.fullmatch(name))}
-    if not (sizes and (accuracy := summary.metrics.get("accuracy")) and summary.counts.scored):
-        return fair
-    right = min(accuracy.value * summary.counts.planned / summary.counts.scored, 1.0)
-    return right * fair + (1 - right) * (1 - fair) / (max(sizes) - 1)
+def _beyond(fair: float, figure: Estimate, widened: float) -> Estimate:
+    ends = (figure.value + widened * (end - figure.value) for end in (figure.low, figure.high))
+    return Estimate(figure.value - fair, *(end - fair for end in ends))

@@ -1,5 +1,7 @@
 """How figures are written, in the terminal and in reports alike."""
 
+from collections.abc import Sequence
+
 from engine.api.records import Estimate, Summary
 
 
@@ -27,3 +29,13 @@ def share_counted_as_zero(summary: Summary) -> float:
     missing = counts.planned - counts.scored
     is_left_out = summary.detail.get("unscored") == "left out"
     return missing / counts.planned if missing and not is_left_out else 0.0
+
+
+def points(fraction: float) -> str:
+    return f"{100 * fraction:.1f}"
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    if len(names) > most:
+        return f"{names[0]} and {len(names) - 1} others"
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -114,7 +114,7 @@ def _run(grid: Grid, column: Column, name: str, is_read: bool) -> RunOverview:
         notes=list(_notes(column, outcomes if is_read else Counter())),
         metrics=whole.metrics if whole else {},
         reference_metrics=whole.reference_metrics if whole else {},
-        audit=audit_of(summary) if summary else [],
+        audit=audit_of(summary).figures if summary else [],
         models=summary.detail.get("ranking", []) if summary and column.kind.ranks_models else [],
     )
 

@@ -175,6 +175,10 @@ class Decision(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The headline less that of the earlier run, or of the cell that this one was dropped by."""
     by: str | None = None
     """The cell of the race that was surely better."""
+    cell: str | None = None
+    """This run's own name in its race."""
+    race: str | None = None
+    """The same for all the cells of one race."""
 
 
 class Stop(Struct, frozen=True):

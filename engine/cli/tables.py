@@ -165,7 +165,7 @@ def _ranked(
 
 
 def _print_audit(summary: Summary) -> None:
-    audit = audit_of(summary)
+    audit = audit_of(summary).figures
     if any(each.name != "unreadable_votes" or each.figure.value for each in audit):
         rows = [
             [

@@ -31,7 +31,7 @@ from engine.running.resources import Job, Resources
 from engine.running.run import charge_earlier_calls, open_reusable
 from engine.running.sources import entry_of, keyed
 from engine.running.spool import Entry
-from engine.running.summary import summarize
+from engine.running.summary import stop_of, summarize
 from engine.storage.calls import Call
 from engine.storage.folder import Folder, SavedRun, Store
 from engine.storage.kept import KeptInput
@@ -282,6 +282,9 @@ class ScorerJob(Job):
                 self._recent.add(name, ticket.result)
         if self._out:
             self._list(ended)
+            failures = (each.ticket.failure for each in ended if each.ticket.failure)
+            if ended and not self.is_closed:  # a stop stands until later rows get past it
+                self._store.manifest.stopped = stop_of(next(failures, self.control.cause))
 
     def _list(self, ended: Sequence[_Evaluation]) -> None:
         """Add to the folder's items those that it lacks, and give each a result."""
@@ -339,6 +342,7 @@ class ScorerJob(Job):
     async def _summarise(self) -> None:
         def write(path: Path) -> None:
             self._store.sync()
+            self._store.save_manifest()
             with SavedRun(path) as snapshot:  # results go on being added meanwhile
                 summary = summarize(self.plan.benchmark, snapshot.manifest, snapshot.results)
             self._store.save_summary(summary)

@@ -177,6 +177,7 @@ class KeptReader(Generic[T]):
         self._log = source
         self._kind = kind
         self._db = scratch_database("CREATE TABLE record (key PRIMARY KEY, start, length, place)")
+        self._indexed = 0
         self._unindexed = source.scan(_Keys)
         self._block = lru_cache(_BLOCKS_CACHED)(self._read_block)
 
@@ -203,10 +204,16 @@ class KeptReader(Generic[T]):
             self._add(*line)
         return self._block(*found[:2])[int(found[2])]
 
+    def catch_up(self) -> None:
+        """Go on to the blocks that were appended since the log was opened."""
+        self._log.catch_up()
+        self._unindexed = self._log.scan(_Keys, self._indexed)
+
     def close(self) -> None:
         self._db.close()
 
     def _add(self, block: _Keys, start: int, length: int) -> None:
+        self._indexed = start + length + 1
         lines = ((key, start, length, place) for place, key in enumerate(block.keys))
         with filling():
             self._db.executemany("REPLACE INTO record VALUES (?, ?, ?, ?)", lines)

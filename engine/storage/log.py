@@ -51,8 +51,11 @@ class Log:
 
     @classmethod
     def for_reading(cls, path: Path) -> "Log":
-        """Open the lines that are complete now. Lines appended later are not seen."""
-        return cls(path.open("rb", buffering=0), path) if path.exists() else cls()
+        """Open the lines that are complete now. Later ones are seen only after `catch_up`."""
+        log = cls(path=path)
+        log.is_kept = False
+        log.catch_up()
+        return log
 
     @classmethod
     def temporary(cls, near: Path | None = None) -> "Log":
@@ -60,6 +63,14 @@ class Log:
         folders = (near, *near.absolute().parents) if near else ()
         folder = next((path for path in folders if os.access(f"{path}/.", os.W_OK)), None)
         return cls(tempfile.TemporaryFile("a+b", buffering=0, dir=folder))
+
+    def catch_up(self) -> None:
+        """Let a log that is being read see the lines that were appended since it was opened."""
+        if self._file is None and self._path and self._path.exists():
+            self._file = self._path.open("rb", buffering=0)
+            self._fd = self._file.fileno()
+        if self._file:
+            self.size = self._end_of_last_line()
 
     def append(self, record: object) -> None:
         if not self.is_kept:

@@ -52,7 +52,7 @@ class JudgeStatistics:
             detail = result.detail
             self.answered += bool(detail)
             if "votes" in detail:
-                self.audit.add_ranking(detail)
+                self.audit.add_ranking(detail, result.group)
             elif detail:
                 votes = [vote for of_answer in detail["ratings"] for vote in of_answer]
                 self.audit.add_conflicts(votes, "rating")
@@ -145,7 +145,7 @@ class GenerativeRewardBench(Panel, kw_only=True, frozen=True):
             "prompts": options.recorded(self)["prompts"] or "own",
             "prompt_digest": self._prompt_digest,
             "comparable": not obstacles,
-            "fair_audit": statistics.audit.fair(),
+            **statistics.audit.detail(),
             "unreadable_ratings": statistics.unreadable_ratings,
         }
         scores = replace(

@@ -10,6 +10,7 @@ from engine.api.benchmark import Benchmark
 from engine.api.records import Decision
 from engine.calls.billing import BudgetReached
 from engine.calls.control import Interrupted, RunControl
+from engine.digests import digest
 from engine.errors import InputError
 from engine.running.stopping import rules
 from engine.running.stopping.rules import Rule, after
@@ -144,7 +145,9 @@ class Race(Rule):
 
     def decision(self, tally: Tally) -> Decision:
         figure = rules.estimate(tally) if tally.items < tally.total else None
-        return rules.decided(tally, rule="race", estimate=figure, **self._outcome(tally))
+        titles = sorted(cell.title for cell in self._cells.values())
+        names = {"cell": self._cells[tally].title, "race": digest((titles, self.seed))[:16]}
+        return rules.decided(tally, rule="race", estimate=figure, **names, **self._outcome(tally))
 
     def _outcome(self, tally: Tally) -> dict[str, Any]:
         if drop := self._drops.get(tally):

@@ -23,6 +23,14 @@ _LAST = 2**63 - 1
 """No group has a larger key."""
 
 
+def order_key(item: ItemHeader, seed: int) -> int:
+    if item.key and item.group in (None, item.id):
+        name = f"item {item.key}"
+    else:
+        name = f"item {item.id}" if item.group is None else f"group {item.group}"
+    return xxh3_64_intdigest(f"{seed} {name}".encode()) >> 1
+
+
 class Shuffled:
     """Groups go in the order of their keys, which are hashes of their names and the seed.
 
@@ -46,11 +54,7 @@ class Shuffled:
         self._spooled_keys = array("q")
 
     def key_of(self, item: ItemHeader) -> int:
-        if item.key and item.group in (None, item.id):
-            name = f"item {item.key}"
-        else:
-            name = f"item {item.id}" if item.group is None else f"group {item.group}"
-        return xxh3_64_intdigest(f"{self._seed} {name}".encode()) >> 1
+        return order_key(item, self._seed)
 
     async def check(self, selection: Log, inputs: KeptWriter | None) -> None:
         """All the data is read. With a limit it is read twice, and only the sample is kept."""

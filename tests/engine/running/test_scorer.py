@@ -1,6 +1,7 @@
 """Scoring lists of rows with a benchmark that stays open."""
 
 import asyncio
+import json
 import random
 from contextlib import closing
 from pathlib import Path
@@ -126,6 +127,7 @@ async def test_a_folder_keeps_the_results_and_the_budget(provider, rater):
                     await scorer.score(rows(rating))
     costs = [call["reply"]["usage"]["cost"] for call in read_jsonl("run/calls.jsonl")]
     assert len(costs) == len(provider.bodies) and 0.1 < sum(costs) <= 0.2
+    assert json.loads(Path("run/summary.json").read_text())["stopped"]["kind"] == "budget"
 
 
 async def test_one_row_does_not_wait_for_another_callers_queue(provider, rater):
