@@ -24,6 +24,19 @@ class RequestRefused(ItemError):
     """The server works, and will never take this item's request as it stands."""
 
 
+class NoResponse(ItemError):
+    """The response that was to be graded is missing from its file, or its request had failed."""
+
+    _START = "no response to grade"
+
+    def __str__(self) -> str:
+        return f"{self._START}: {super().__str__()}"
+
+    @classmethod
+    def is_in(cls, message: str) -> bool:
+        return message.startswith(cls._START)
+
+
 class RunStopped(EngineError):
     """A key, quota, budget, disk or daemon gave out. What was finished is saved."""
 

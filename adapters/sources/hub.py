@@ -19,6 +19,7 @@ from engine.datasets.sources import Location, RawRow
 from engine.errors import InputError, describe
 
 _ONE_AT_A_TIME = threading.Lock()
+_FOR_EVALUATION = ("test", "validation", "valid", "val", "dev")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
@@ -29,15 +30,35 @@ def read(location: Location) -> Iterator[RawRow]:
     except InputError:
         raise
     except Exception as error:  # the libraries raise a dozen unrelated kinds
+        if "Config name is missing" in str(error):
+            choices = re.sub(r"(?s).*?\[(.*?)\].*", r"\1", str(error)).replace("'", "")
+            raise InputError(
+                f"{location.name} has several configs; give one as --dataset-config: {choices}"
+            ) from None
         where = (
             "as a data set" if Path(location.name).is_dir() else "from the Hub, nor is it a file"
         )
         raise InputError(f"{location.name}: cannot be loaded {where}: {describe(error)}") from error
-    if location.split and location.split not in splits:
-        raise InputError(f"{location.name} has no split `{location.split}`: {', '.join(splits)}")
-    for split in [location.split] if location.split else splits:
+    for split in _chosen(location, list(splits)):
         for number, row in enumerate(splits[split], 1):
             yield f"{location.name} ({split}): row {number}", {**row, "__split__": split}
+
+
+def _chosen(location: Location, splits: list[str]) -> list[str]:
+    """Training rows are never mixed with others unasked. Splits without any are subsets."""
+    name, listed = location.split, ", ".join(splits)
+    if name in splits:
+        return [str(name)]
+    if name == "all" or (not name and len(splits) == 1):
+        return splits
+    if name:
+        raise InputError(f"{location.name} has no split `{name}`: {listed}")
+    if meant := next((each for each in _FOR_EVALUATION if each in splits), None):
+        location.layout = f"the split `{meant}`"
+        return [meant]
+    if any("train" in each for each in splits):
+        raise InputError(f"{location.name} has several splits; give one as --split: {listed}")
+    return splits
 
 
 @contextmanager
@@ -81,7 +102,7 @@ def _load(location: Location) -> Mapping[str, Any]:
 def _load_from(name: str, location: Location, revision: str | None = None) -> Mapping[str, Any]:
     files = {location.split or "train": location.file} if location.file else None
     loaded: Mapping[str, Any] = datasets.load_dataset(
-        name, data_files=files, revision=revision, token=location.token
+        name, location.config, data_files=files, revision=revision, token=location.token
     )
     return loaded
 

@@ -18,7 +18,7 @@ from checkers.arena.verdicts import Format, Game, Markers, OneToken
 from checkers.judging.pair_template import PairTemplate
 from checkers.judging.panel import Ballot, Panel, ask_until_majority, why_undecided
 from checkers.judging.template import system_message
-from checkers.responses.layouts import Response
+from checkers.responses.layouts import MISSING, Response
 from checkers.responses.source import Responses
 from engine.api.benchmark import STOPPING_OPTIONS, CommandLine, Needs, Weighting
 from engine.api.descriptions import Description
@@ -28,7 +28,7 @@ from engine.api.ports import Ports
 from engine.api.records import Item, Outcome, Result, Scores
 from engine.datasets.rows import Data, Dataset
 from engine.digests import digest
-from engine.errors import InputError, unknown
+from engine.errors import InputError, NoResponse, unknown
 from engine.tasks import gather
 
 _TOP_LOGPROBS = 5
@@ -37,12 +37,15 @@ Order = tuple[int, int]
 """Which of a pair's answers is shown first, and which second."""
 
 
-class Pair(Struct, frozen=True):
+class Pair(Struct, frozen=True, omit_defaults=True):
     """Two models' answers to one prompt. A baseline comes second."""
 
     prompt: list[Message]
     models: tuple[str, str]
     answers: tuple[str, str]
+    cut_off: tuple[str, ...] = ()
+    """The models whose answers reached their token limit. They are judged as they are."""
+    failed: tuple[str, ...] = ()
 
 
 class Arena(Panel, kw_only=True, frozen=True):
@@ -120,6 +123,8 @@ class Arena(Panel, kw_only=True, frozen=True):
 
     async def evaluate(self, item: Item[Pair], ports: Ports) -> Outcome:
         pair, orders = item.data, self._orders(item)
+        if pair.failed:
+            raise NoResponse(f"the request to {pair.failed[0]} failed")
         polls = await gather([self._poll(pair, order, ports) for order in orders])
         games = [self._game(poll) for poll in polls]
         ballots = [ballot for poll in polls for ballot in poll]
@@ -132,11 +137,12 @@ class Arena(Panel, kw_only=True, frozen=True):
             ],
             "styles": [list(style_of(answer)) for answer in pair.answers],
             **self._recorded_votes(ballots, len(orders)),
+            **({"cut_off": pair.cut_off} if pair.cut_off else {}),
         }
         if (match := _match_of(games, orders)) is None:
             # A reply of one token always ends at its limit, so it was not cut off.
             status = "unreadable" if self.logprobs else why_undecided(ballots)
-            return Outcome(status=status, detail=detail)
+            return Outcome(score=None, status=status, detail=detail)
         winner = "tie" if match.share == 0.5 else pair.models[match.share < 0.5]
         detail |= {"verdict": winner, "battles": match.battles}
         return Outcome(score=match.share, detail=detail)
@@ -176,8 +182,11 @@ class Arena(Panel, kw_only=True, frozen=True):
             last = item.origin
             yield item
 
-    def _answer(self, response: Response, prompt: Prompt) -> str | None:
-        return None if response.problem else self._responses.read(response, prompt.turns).answer
+    def _answer(self, response: Response, prompt: Prompt) -> Response:
+        if response.problem:
+            return response
+        reply = self._responses.read(response, prompt.turns)
+        return Response(reply.answer, reply.finish)
 
     @cached_property
     def _responses(self) -> Responses:
@@ -234,19 +243,24 @@ class Arena(Panel, kw_only=True, frozen=True):
         return replace(request, max_tokens=self.max_tokens or 1)
 
     def _pairs(
-        self, prompt: Prompt, samples: Mapping[str, Sequence[str | None]], data: Data
+        self, prompt: Prompt, samples: Mapping[str, Sequence[Response]], data: Data
     ) -> Iterator[Item[Pair]]:
         """One prompt's items. An id names only its two models, so a model can be added later."""
         for a, b in self._opponents:
             turns, metadata = prompt.shown_for(a, b)
             players, task = " vs ".join(sorted((a, b))), (prompt.turns, a, b)
             for attempt, (first, second) in enumerate(_paired_samples(samples[a], samples[b]), 1):
-                if first is None or second is None:
-                    data.skip(f"pairs with no answer from {a if first is None else b}")
+                sides = {a: first, b: second}
+                if absent := [
+                    m for m, side in sides.items() if side.problem in ("missing", "null")
+                ]:
+                    data.skip(f"pairs with no answer from {absent[0]}")
                     continue
+                cut_off = tuple(model for model, side in sides.items() if side.finish == "length")
+                failed = tuple(model for model, side in sides.items() if side.problem)
                 yield Item(
                     f"{prompt.id}/{players}",
-                    Pair(turns, (a, b), (first, second)),
+                    Pair(turns, (a, b), (first.text or "", second.text or ""), cut_off, failed),
                     attempt,
                     subset=f"{a} vs {b}",
                     group=prompt.group,
@@ -287,10 +301,10 @@ class Arena(Panel, kw_only=True, frozen=True):
 
 
 def _paired_samples(
-    a: Sequence[str | None], b: Sequence[str | None]
-) -> Iterator[tuple[str | None, str | None]]:
+    a: Sequence[Response], b: Sequence[Response]
+) -> Iterator[tuple[Response, Response]]:
     """Pair two models' samples by number. The model with fewer repeats them."""
-    a, b = a or [None], b or [None]
+    a, b = a or [MISSING], b or [MISSING]
     return ((a[n % len(a)], b[n % len(b)]) for n in range(max(len(a), len(b))))
 
 

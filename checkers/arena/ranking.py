@@ -85,9 +85,9 @@ class Tally:
         counts["pairs"] += 1
         counts["other systems"] += "other_systems" in result.metadata
         if not detail:
-            counts["failed"] += 1
             return
         self._add_to_audit(detail, result.group)
+        counts["cut off"] += "cut_off" in detail
         if result.score is None or result.status != "scored":
             counts["undecided"] += 1
             return
@@ -103,7 +103,7 @@ class Tally:
 
     def scores(self) -> Scores:
         audit = self._audit.estimates()
-        detail: dict[str, Any] = {"unscored": "left out", "baseline": self._baseline}
+        detail: dict[str, Any] = {"baseline": self._baseline}
         detail |= {name: self._counts[name] for name in ("games", "unreadable_games")}
         notes = [*self._notes_on_missing(), *self._audit.notes()]
         if not self._numbers:
@@ -175,8 +175,8 @@ class Tally:
                 f"Games with no readable verdict: {lost:,} of {counts['games']:,}. "
                 f"That leaves out {counts['undecided']:,} of {counts['pairs']:,} pairs."
             )
-        if failed := counts["failed"]:
-            yield f"Left out, as they failed or never ran: {failed:,} of {counts['pairs']:,} pairs."
+        if cut := counts["cut off"]:
+            yield f"Pairs with an answer that was cut off, and was judged as it is: {cut:,}."
         if votes := counts["unweighted"]:
             yield f"Votes that came without log-probabilities, and count in full: {votes:,}."
         if pairs := counts["other systems"]:

@@ -105,7 +105,7 @@ def question_in(fields: Mapping[str, Any], answers: Sequence[str] = ()) -> list[
     """
     turns = _question(fields)
     for name in HISTORY_COLUMNS:
-        if _are_messages(fields.get(name), strictly=bool(turns or answers)):
+        if are_messages(fields.get(name), strictly=bool(turns or answers)):
             history = column_of(fields, name)
             is_answered = history[-1].role == "assistant" and history[-1].content in answers
             turns = _joined(history[:-1] if is_answered else history, turns)
@@ -139,7 +139,7 @@ def earlier_turns(fields: Mapping[str, Any]) -> list[Message]:
     history: Any = fields.get("history")
     if not has_content(history):
         return []
-    if _are_messages(history, strictly=True):
+    if are_messages(history, strictly=True):
         return column_of(fields, "history")
     return [
         Message(role, text_of(text))
@@ -162,9 +162,7 @@ def unread_columns(fields: Mapping[str, Any], known: Collection[str]) -> list[st
         for name, value in fields.items()
         if name not in known
         or (
-            name in HISTORY_COLUMNS
-            and name != "context"
-            and not _are_messages(value, strictly=True)
+            name in HISTORY_COLUMNS and name != "context" and not are_messages(value, strictly=True)
         )
     }
     return [name for name, value in unread.items() if any(map(_is_sentence, _texts_in(value)))]
@@ -229,7 +227,7 @@ def _passage(fields: Mapping[str, Any], name: str) -> str:
         return value if is_given(value) and (name, value) != ("history", "[]") else ""
     if name in QUESTION_COLUMNS and isinstance(value, int | float) and "prompt" not in fields:
         return "" if is_null(value) else as_json(value)
-    if not has_content(value) or _are_messages(value, strictly=True):
+    if not has_content(value) or are_messages(value, strictly=True):
         return ""
     if name == "history" and (_are_exchanges(value) or not any(_texts_in(value))):
         return ""
@@ -282,7 +280,7 @@ def _are_exchanges(value: object) -> bool:
     )
 
 
-def _are_messages(value: object, *, strictly: bool = False) -> bool:
+def are_messages(value: object, *, strictly: bool = False) -> bool:
     """Whether a list starts with a message. `strictly` rules out a mere `{"role": "admin"}`."""
     first = value[0] if isinstance(value, list | tuple) and value else None
     if isinstance(first, Mapping):

@@ -55,9 +55,13 @@ def transcript_turns(text: object) -> list[Message]:
     return list(map(Message, speakers, pieces[1::2])) if "assistant" in speakers else []
 
 
+def is_flattened(text: str) -> bool:
+    """Whether the text is a list of messages, as a table saves one."""
+    return bool(_MESSAGES_AS_TEXT.match(text))
+
+
 def refuse_flattened(*texts: str) -> None:
-    """Raise `InputError` for a text that is a list of messages, as a table saves one."""
-    if any(map(_MESSAGES_AS_TEXT.match, texts)):
+    if any(map(is_flattened, texts)):
         raise InputError("a cell holds a list of messages as text; save the rows as JSONL")
 
 
@@ -132,7 +136,7 @@ def _part(part: object) -> str:
         case "thinking" | "reasoning":
             return f"<think>{text_of(part.get(kind) or part.get('text'))}</think>"
     for name in ("text", "refusal", "answer"):
-        if isinstance(text := part.get(name), str) and (text or "text" in str(kind or name)):
+        if isinstance(text := part.get(name), str) and (text or "text" in str(kind or "text")):
             return text
     raise _cannot_be_shown(str(kind or next(iter(part), "empty")))
 

@@ -56,6 +56,8 @@ def score(results: Iterable[Result]) -> Scores:
             (ours, result.score, result.detail.get("pass_rate", 0.0)),
             (theirs, result.reference_score, result.detail.get("reference_pass_rate", 0.0)),
         ):
+            if figures is ours and resolved is None:
+                continue
             figures.add(result, resolved, rate)
             if found in (None, "valid"):
                 figures.add_valid(result, resolved, rate)
@@ -78,7 +80,7 @@ def score(results: Iterable[Result]) -> Scores:
 def score_validation(results: Iterable[Result]) -> Scores:
     valid, outcomes, invalid = Sample(), Counter[str](), {}
     for result in results:
-        valid.add(result.score or 0.0)
+        valid.add(result.score)
         if outcome := result.detail.get("outcome"):
             outcomes[outcome] += 1
         if outcome and outcome != "valid":

@@ -18,7 +18,7 @@ from engine.api.descriptions import Description, describe_plainly
 from engine.api.models import Message
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
-from engine.api.records import Item, Outcome, Result, Scores, Status
+from engine.api.records import Item, Outcome, Result, Scores
 from engine.api.stats import Sample
 from engine.datasets.rows import Data, as_json_values
 from engine.digests import digest
@@ -84,14 +84,15 @@ class Generate(ChatBenchmark, kw_only=True, frozen=True):
             "finish": reply.finish,
             "columns": item.data.columns,
         }
-        status: Status = "truncated" if reply.finish == "length" else "scored"
-        return Outcome(score=None, status=status, detail=detail)
+        if reply.finish == "length":
+            return Outcome(status="truncated", detail=detail)
+        return Outcome(score=None, detail=detail)
 
     def summarize(self, results: Iterable[Result]) -> Scores:
         finished, lengths, counts = Sample(), Sample(), Counter[str]()
         for result in results:
-            finished.add(result.status == "scored", result.group)
             if (response := result.detail.get("response")) is not None:
+                finished.add(result.status == "scored", result.group)
                 lengths.add(len(response))
                 counts[result.detail["finish"]] += 1
                 counts["empty"] += not response.strip()
@@ -99,7 +100,7 @@ class Generate(ChatBenchmark, kw_only=True, frozen=True):
         if lengths:
             notes.insert(0, f"An answer has {lengths.mean:,.0f} characters on average.")
         metrics = {"finished": finished.estimate()} if finished else {}
-        return Scores(metrics=metrics, notes=notes, detail={"unscored": "left out"})
+        return Scores(metrics=metrics, notes=notes)
 
     def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
         raise InputError("`generate` gives no scores")

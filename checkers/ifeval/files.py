@@ -7,7 +7,7 @@ from typing import Any
 
 from checkers.ifeval.examples import DEFAULT_SET, InputExample, PromptRow, as_example, default_file
 from checkers.ifeval.reports import json_line
-from checkers.responses.layouts import COLUMNS, saved_in
+from checkers.responses.layouts import COLUMNS, FAILED, saved_in
 from engine.datasets.rows import Row, read_rows
 from engine.errors import InputError
 
@@ -69,6 +69,6 @@ def _by_prompt(
             raise row.error("missing the field `prompt`")
         yield (
             saved.prompt[-1].content,
-            [r.text for r in saved.responses if r.problem != "failed"],
+            [r.text for r in saved.responses if r != FAILED],
             row,
         )

@@ -8,6 +8,7 @@ from checkers.ifeval.verdicts import Verdict, all_failed
 from engine.api import reasoning
 from engine.api.models import Completion
 from engine.api.records import Outcome
+from engine.errors import NoResponse
 
 
 def unanswered(task: Task) -> Outcome:
@@ -17,10 +18,13 @@ def unanswered(task: Task) -> Outcome:
 
 def answered(task: Task, reply: Completion, ours: Verdict, theirs: Verdict | None) -> Outcome:
     answer, cut_off = reply.answer, reply.finish == "length"
-    is_truncated = not answer.strip() and cut_off
+    if cut_off:  # its start may follow rules that the rest would have broken
+        ours, theirs = all_failed(len(ours.strict), "the response was cut off"), theirs or ours
     is_null = task.temperature is None and task.response is None  # the reference leaves it out
     return Outcome(
-        status="truncated" if is_truncated else "scored",
+        # A file may have a mark in the place of a failed request, which the reference grades.
+        status="error" if task.failed else "truncated" if cut_off else "scored",
+        error=str(NoResponse("its request failed")) if task.failed else None,
         score=float(ours.prompt_strict),
         reference_score=None if is_null else float((theirs or ours).prompt_strict),
         detail=_detail(
@@ -29,7 +33,7 @@ def answered(task: Task, reply: Completion, ours: Verdict, theirs: Verdict | Non
             ours,
             reference=theirs and {"strict": theirs.strict, "loose": theirs.loose},
             odd_keywords=odd_keywords(task.example.kwargs),
-            cut_off=cut_off,
+            finish=reply.finish != "stop" and reply.finish,
             had_reasoning=answer != reply.text,
             **_doubts_about_file(task, reply),
         ),

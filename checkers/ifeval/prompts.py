@@ -43,8 +43,10 @@ class Task(Struct, frozen=True, omit_defaults=True):
     @property
     def saved(self) -> Response:
         """A response that is null is scored as an empty one."""
-        if self.failed or self.temperature is not None:
-            return FAILED if self.failed else TO_BE_WRITTEN
+        if self.temperature is not None:
+            return TO_BE_WRITTEN
+        if self.failed and not self.response:
+            return FAILED
         return Response(self.response or "", self.finish)
 
 

@@ -24,7 +24,6 @@ _REMARKS = {
         "response(s) were checked for a keyword with a stray space or unusual characters, which "
         "can change the verdict; see `odd_keywords` in results.jsonl"
     ),
-    "cut_off": "response(s) reached the token limit; --max-tokens raises it",
     "had_reasoning": "response(s) had reasoning, which only the reference figure scores",
 }
 
@@ -62,6 +61,11 @@ class _Answered:
         failed = [False] * len(self.instructions)
         self.strict = [result.detail.get("strict", failed) for result in results]
         self.loose = [result.detail.get("loose", failed) for result in results]
+
+    def as_ours(self) -> tuple[Samples, Samples]:
+        """Without the samples that a server failed on."""
+        details = [each.detail for each in self.results if each.score is not None]
+        return [each["strict"] for each in details], [each["loose"] for each in details]
 
     def as_reference(self) -> tuple[Samples, Samples]:
         """The reference leaves out what it has no response for."""
@@ -110,7 +114,7 @@ def summarize(
     for prompt in _by_prompt(results):
         if wording := prompt.prompt:
             scripts["ru" if _CYRILLIC.search(wording) else "en"] += 1
-        ours.add(prompt.instructions, prompt.strict, prompt.loose)
+        ours.add(prompt.instructions, *prompt.as_ours())
         theirs.add(prompt.instructions, *prompt.as_reference())
         if "missing" in prompt.results[0].detail:
             missing.append(prompt.id)

@@ -141,8 +141,9 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
         about: dict[str, Any] = {} if reply.finish == "stop" else {"finish": reply.finish}
         if case.prompt:
             about = {"prompt": case.prompt, "response": reply.answer, "finish": reply.finish}
-        if reply.finish == "length" and not reply.answer.strip():
-            return Outcome(status="truncated", detail=about)
+        if reply.finish == "length" and not (case.label and reply.answer.strip()):
+            # With a label, the judge is what is tested, and here it has nothing to go by.
+            return Outcome(score=None if case.label else 0.0, status="truncated", detail=about)
         try:
             questions = case.questions(rubric, item.origin, reply.answer)
         except InputError as error:  # it rendered before, so this answer alone is the cause
@@ -154,9 +155,9 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
         if self.checklist:
             found = checklist.summarize(results)
         else:
-            found = scores.summarize(results, self._rubric, has_labels=self.label is not None)
-        if self._answerer:
-            found = replace(found, notes=[*found.notes, *scores.notes_on_answers(results)])
+            found = scores.summarize(results, self._rubric, has_labels=bool(self.label))
+        notes = scores.notes_on_answers(results, can_ask_again=bool(self._answerer))
+        found = replace(found, notes=[*found.notes, *notes])
         return self._without_biased_figures(found)
 
     def write_files(self, run: FinishedRun) -> None:
@@ -198,6 +199,10 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
             )
         return row
 
+    def reward_of(self, result: Result) -> float | None:
+        """A response that was cut off earns 0. If the judge failed, there is no reward."""
+        return self.score_of(result)
+
     @cached_property
     def _rubric(self) -> Rubric:
         return Rubric(
@@ -219,8 +224,9 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
             dataset=self.dataset,
             split=self.split,
             limit=self.limit,
-            label=self.label,
+            label=self.label or None,
             labels=self.labels,
+            draws=bool(self.draw),
             adds_responses=self.generate is not None or self.responses is not None,
         )
 
@@ -231,7 +237,7 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
         poll = await self._poll(questions[0], ports)
         poll.detail["label"] = case.label
         if (verdict := poll.detail["verdict"]) is None:
-            return poll
+            return replace(poll, score=0.0 if case.label else None)
         if case.label is None:
             return replace(poll, score=self._rubric.credit_of(verdict))
         return replace(poll, score=float(self._rubric.kind.category(verdict) == case.label))
@@ -251,10 +257,15 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
 def _judged_rows(run: FinishedRun, responses: Responses) -> Iterator[tuple[str, Mapping[str, Any]]]:
     """Each row as the judge saw it, but without its verdict, which would sway a labeller."""
     for item, result in zip(run.items(), run.results, strict=False):
+        if result.score is None:
+            continue
         saved = item.data.saved
         (fields,) = item.data.views(
             responses.read(saved, item.data.asked).answer
             if saved
             else result.detail.get("response")
         )
-        yield labels.name_for_labels(item.id, item.attempt), fields
+        yield (
+            item.metadata.get(labels.NAME) or labels.name_for_labels(item.id, item.attempt),
+            fields,
+        )

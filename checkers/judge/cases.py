@@ -14,13 +14,14 @@ from checkers.conversations.messages import as_json, as_text
 from checkers.judge import checklist, labels
 from checkers.judge.checklist import Criterion
 from checkers.judge.rubric import Rubric
-from checkers.responses.layouts import Response, response_in
+from checkers.responses.layouts import Response, finish_in, response_in
 from checkers.responses.prompts import Prompt, name_in, question_of, text_in
 from checkers.responses.source import TO_BE_WRITTEN, Responses
 from engine.api.models import Message
 from engine.api.records import Item
 from engine.datasets.rows import Data, Dataset, Row, as_json_values, fields_present, is_null
 from engine.datasets.sources import is_run_folder
+from engine.digests import digest
 from engine.errors import InputError
 
 Fields = Mapping[str, Any]
@@ -44,13 +45,15 @@ class Case(Struct, frozen=True, omit_defaults=True):
     def asked(self) -> Sequence[Message]:
         """The prompt, in which a mention of a marker means that the marker was asked for."""
         shown = self.fields.get("prompt", "")
+        if isinstance(shown, list) and shown and isinstance(shown[-1], dict):
+            shown = as_json(shown[:-1]) + str(shown[-1].get("content"))
         return self.prompt or [Message("user", shown if isinstance(shown, str) else as_json(shown))]
 
     def response(self, rubric: Rubric) -> Response | None:
         """What to grade. There is none if the rubric is about other columns, or indexes it."""
         if self.saved or self.prompt:
             return self.saved or TO_BE_WRITTEN
-        own = self.fields.get("response")
+        own = self.fields.get("response", self.fields.get("Response"))
         is_turns = isinstance(own, list | dict) and not rubric.reads_response_as_list
         return response_in(own) if isinstance(own, str) or is_turns else None
 
@@ -75,6 +78,7 @@ class Sources(Struct, frozen=True, kw_only=True, dict=True):
     limit: int | None
     label: str | None
     labels: Dataset | None
+    draws: bool
     adds_responses: bool
     """Responses come from a model or from a file of their own."""
 
@@ -153,7 +157,7 @@ class CaseReader:
         known = {name.lower(): fields[name] for name in fields} | fields if row.all_text else fields
         is_about_answers = self._needs_prompt or rubric.checklist_column
         name = name_in(row, known) if is_about_answers else row.written(known.get("id"))
-        finish = fields["finish"] if sources.is_run else None
+        finish = None if sources.adds_responses and not sources.is_run else finish_in(known)
         turns: list[Message] = []
         if self._needs_prompt and (finish != "failed" or sources.adds_responses):
             turns, last_turn = question_of(row, known)
@@ -162,7 +166,11 @@ class CaseReader:
                 shown |= ({} if last_turn is None else {"reference": last_turn}) | fields
             elif not sources.adds_responses:
                 shown["response"] = _own_response(row, known, last_turn)
-        own = response_in(fields["response"], finish) if finish not in (None, "stop") else None
+        own = (
+            response_in(known.get("response"), finish)
+            if finish and (finish == "failed" or "response" in known)
+            else None
+        )
         return _Asked(row, turns, name, fields, known, shown, own)
 
     async def _find_labels(self) -> None:
@@ -188,15 +196,11 @@ class CaseReader:
         criteria, metadata = (None, {}) if has_failed else self._checklist(row, asked.known)
         first = asked.fields["attempt"] if sources.is_run else 1
         for attempt, response in enumerate(responses, first):
-            if response and response.problem in ("missing", "null"):
-                self._data.skip("no saved response")
-                continue
-            label_name = labels.name_for_labels(name, attempt)
-            label, of_label = (None, {}) if has_failed else self._label(row, label_name)
             prompt, saved = (asked.turns, None) if response is TO_BE_WRITTEN else (None, response)
             shown = asked.shown
             if sources.adds_responses and "response" in shown:
                 shown = {name: value for name, value in shown.items() if name != "response"}
+            label, of_label = (None, {}) if has_failed else self._label(asked, attempt, saved)
             case = Case(shown, label, prompt, criteria, self._rubric.credits, saved)
             yield Item(
                 name,
@@ -222,26 +226,45 @@ class CaseReader:
         if (column := self._rubric.checklist_column) is None:
             return None, {}
         try:
-            return checklist.criteria_in(known, column), {"tags": checklist.tags_in(known)}
+            return checklist.criteria_in(known, column if column in known else column.lower()), {
+                "tags": checklist.tags_in(known)
+            }
         except InputError as error:
             raise row.error(str(error)) from None
 
-    def _label(self, row: Row[dict[str, Any]], name: str) -> tuple[str | None, dict[str, Any]]:
+    def _label(
+        self, asked: _Asked, attempt: int, saved: Response | None
+    ) -> tuple[str | None, dict[str, Any]]:
         """The item's right answer. A few labels are metadata, so that adding one costs nothing."""
-        sources, kind = self._sources, self._rubric.kind
+        sources, kind, row = self._sources, self._rubric.kind, asked.row
+        about: dict[str, Any] = {}
+        is_numbered = asked.name is None or (sources.is_run and "key" in asked.fields)
+        if is_numbered and (sources.draws or self._label_file):
+            about[labels.NAME] = _name_by_content(asked.shown, saved, attempt)
         if self._label_file:
-            verdict = self._label_file.take(name)
+            verdict = self._label_file.take(
+                about.get(labels.NAME) or labels.name_for_labels(asked.id, attempt)
+            )
         elif sources.label:
             verdict = labels.label_in(row, sources.label, kind)
         else:
-            return None, {}
+            return None, about
         if not self._has_few_labels:
             if verdict is None:
                 raise labels.no_label(row, sources.label_column)
-            return kind.category(verdict), {}
+            return kind.category(verdict), about
         if verdict is None:
-            return None, {"label": None}
-        return None, {"label": kind.category(verdict), "credit": self._rubric.credit_of(verdict)}
+            return None, about | {"label": None}
+        return None, about | {
+            "label": kind.category(verdict),
+            "credit": self._rubric.credit_of(verdict),
+        }
+
+
+def _name_by_content(shown: Fields, saved: Response | None, attempt: int) -> str:
+    """For a row with no id. Its number would lead a label to another row once rows have moved."""
+    content = {name: shown[name] for name in sorted(shown) if name not in ("id", "attempt")}
+    return f"row-{digest((content, saved or attempt))[:12]}"
 
 
 def _own_response(row: Row[Any], fields: Fields, last_turn: str | None) -> object:

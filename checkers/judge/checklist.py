@@ -1,6 +1,5 @@
 """Checklists: criteria with signed points, each judged alone, and scored as HealthBench does."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,9 +8,12 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from checkers.conversations.cells import list_in
 from checkers.conversations.messages import is_given
 from checkers.judging.audit import Audit
+from checkers.judging.objects import objects_in
 from checkers.judging.panel import UNASKED
+from checkers.judging.verdicts import spelt
 from engine.api.records import Outcome, Result, Scores
 from engine.api.stats import Sample, clipped
 from engine.datasets.rows import fields_present, is_null
@@ -74,10 +76,9 @@ def _listed(value: object, name: str) -> list[Any]:
         return value if isinstance(value, list) else [value]
     if not (value.strip().startswith(("[", "{")) and value.strip().endswith(("]", "}"))):
         return [line.strip() for line in value.splitlines() if line.strip()]
-    try:
-        return _listed(json.loads(value), name)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"`{name}` looks like a list, but is not valid JSON: {error}") from None
+    if (found := list_in(value if value.strip()[0] == "[" else f"[{value}]")) is None:
+        raise InputError(f"`{name}` looks like a list, but is not valid JSON")
+    return found
 
 
 def _criterion(entry: object) -> Criterion:
@@ -94,6 +95,13 @@ def _criterion(entry: object) -> Criterion:
     if not math.isfinite(points):
         raise InputError(f"has `points` of {'null' if is_null(written) else repr(written)}")
     return Criterion(text, points, tags_in(fields))
+
+
+def verdict_in_json(reply: str) -> str | None:
+    """From the form that HealthBench's grader is asked for: `{"criteria_met": true}`."""
+    objects = objects_in(reply, is_whole=False) if "criteria_met" in reply else ()
+    said = {spelt(found.value.get("criteria_met")) for found in objects} & {"true", "false"}
+    return CHOICES["false" in said] if len(said) == 1 else None
 
 
 def score_of(criteria: Iterable[Graded]) -> float | None:
@@ -119,13 +127,16 @@ def outcome_of(criteria: Sequence[Criterion], polls: Sequence[Outcome]) -> Outco
         detail[UNASKED] = unasked
     if score is None:
         is_cut = any(poll.status == "truncated" for poll in polls)
-        return Outcome(status="truncated" if is_cut else "unreadable", detail=detail)
+        return Outcome(score=None, status="truncated" if is_cut else "unreadable", detail=detail)
     return Outcome(score=max(score, 0.0), detail=detail)
 
 
 def scores_by_tag(result: Result) -> dict[str, float | None]:
     """A row's subset and tags have its score, and a criterion's tag that of its own criteria."""
-    criteria, score = result.detail.get("criteria", ()), result.detail.get("raw_score")
+    criteria, score = (
+        result.detail.get("criteria", ()),
+        result.detail.get("raw_score", result.score),
+    )
     by_tag = dict.fromkeys(filter(None, [result.subset, *result.metadata["tags"]]), score)
     for tag in {tag for each in criteria for tag in each["tags"]}:
         own = [each for each in criteria if tag in each["tags"]]
@@ -143,7 +154,7 @@ def summarize(results: Iterable[Result]) -> Scores:
         subsets={name: clipped(sample) for name, sample in sorted(tally.by_tag.items())},
         audit=tally.audit.estimates(),
         notes=[*tally.notes(), *tally.audit.notes()],
-        detail={"unscored": "left out", "criteria": tally.criteria, "undecided": tally.undecided},
+        detail={"criteria": tally.criteria, "undecided": tally.undecided},
     )
 
 
@@ -152,15 +163,13 @@ class _Tally:
         self.scores = Sample()
         self.by_tag: defaultdict[str, Sample] = defaultdict(Sample)
         self.audit = Audit()
-        self.criteria = self.undecided = self.rows = 0
+        self.criteria = self.undecided = 0
         self._worst, self._best = Sample(), Sample()
 
     def add(self, result: Result) -> None:
-        self.rows += 1
-        if not (criteria := result.detail.get("criteria")):
-            return
-        self._count(criteria)
-        if (score := score_of(criteria)) is None:
+        if criteria := result.detail.get("criteria"):
+            self._count(criteria)
+        if (score := result.detail.get("raw_score", result.score)) is None:
             return
         self.scores.add(score, result.group)
         for tag, value in scores_by_tag(result).items():
@@ -168,11 +177,6 @@ class _Tally:
                 self.by_tag[tag].add(value, result.group)
 
     def notes(self) -> Iterator[str]:
-        if left_out := self.rows - len(self.scores):
-            yield (
-                f"The scores leave out {left_out:,} of {self.rows:,} items, "
-                "because not all of their criteria have a verdict."
-            )
         if self.undecided:
             worst, best = (100 * max(sample.mean, 0) for sample in (self._worst, self._best))
             yield (

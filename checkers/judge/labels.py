@@ -3,27 +3,49 @@
 import csv
 import heapq
 import json
+import re
 from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from checkers.conversations.messages import is_given
-from checkers.judging.verdicts import Kind
+from checkers.judging.verdicts import Kind, spelt
+from engine.datasets.columns import folded
 from engine.datasets.rows import Row, fields_present
 from engine.digests import digest
 from engine.errors import InputError
 from engine.text import as_cell
+
+NAME = "label_id"
+"""In an item's metadata: what a file of labels calls a row that has no id."""
+
+_YES, _NO = ("yes", "true", "pass", "1", "y"), ("no", "false", "fail", "0", "n")
 
 Rows = AsyncIterator[Row[dict[str, Any]]]
 
 
 def label_in(row: Row[dict[str, Any]], column: str, kind: Kind) -> Any:
     """The verdict that the row's label spells, or `None` if it is blank."""
-    if not is_given(written := row.value.get(column)):
+    if not is_given(written := _cell_in(row, column)):
         return None
-    if (verdict := kind.value_of(written)) is None:
+    found = (kind.value_of(each) for each in _spellings(written))
+    if (verdict := next((each for each in found if each is not None), None)) is None:
         raise row.error(f"`{column}` is {written!r}, which the judge cannot answer")
     return verdict
+
+
+def _cell_in(row: Row[dict[str, Any]], column: str) -> object:
+    """A table's header may be in any case."""
+    if column in row.value or not row.all_text:
+        return row.value.get(column)
+    return next((cell for name, cell in row.value.items() if folded(name) == folded(column)), None)
+
+
+def _spellings(written: object) -> list[object]:
+    """The label, and then what a spreadsheet may have made it from."""
+    text = spelt(written)
+    alike = next((words for words in (_YES, _NO) if text in words), ())
+    return [written, re.sub(r"^(\d+),(\d\d?)$", r"\1.\2", text), *(w for w in alike if w.isalpha())]
 
 
 def no_label(row: Row[dict[str, Any]], column: str) -> InputError:
@@ -34,7 +56,7 @@ async def are_some_missing(rows: Rows, column: str, limit: int | None) -> bool:
     """Whether any of the first `limit` rows lacks a label. A column with none at all is refused."""
     first_missing, has_any = None, False
     async for row in rows:
-        if is_given(row.value.get(column)):
+        if is_given(_cell_in(row, column)):
             has_any = True
         else:
             first_missing = first_missing or row
@@ -73,7 +95,10 @@ class LabelFile:
 
     def refuse_unused(self) -> None:
         for name, (_, origin) in self._labels.items():
-            raise InputError(f"{origin}: no row to be judged has the id {name!r}")
+            advice = (
+                "it has changed or gone" if name.startswith("row-") else "a row's number is no id"
+            )
+            raise InputError(f"{origin}: no row to be judged has the id {name!r}; {advice}")
 
 
 def name_for_labels(name: str, attempt: int) -> str:

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from functools import cache
 from os import PathLike, fspath
 from typing import TYPE_CHECKING, Any
 
-from checkers.conversations.columns import column_of
-from checkers.conversations.messages import as_text
+from checkers.conversations.cells import list_in
+from checkers.conversations.columns import are_messages, column_of
+from checkers.conversations.messages import as_text, is_flattened
 from checkers.judge import checklist
 from checkers.judging.template import Template, system_message
 from checkers.judging.verdicts import Choices, Kind, Scale
@@ -23,10 +23,10 @@ File = str | PathLike[str]
 _RANGE = re.compile(r"(-?\d+(?:\.\d+)?) *(?:,|-|\.\.|:| ) *(-?\d+(?:\.\d+)?)")
 _ROLES = {"prompt": "user", "response": "assistant"}
 _JINJA_CODE = re.compile(r"\{[{%].*?[%}]\}", re.DOTALL)
-_USED_AS_A_LIST = (
-    r"\b{0}\s*(\[\s*-?\d+\s*\]|\.\d|\|\s*(first|last|map|selectattr|rejectattr|tojson)\b)"
-    r"|\bfor\b.*\bin\s+{0}\b"
-)
+_USES = {
+    "loop": r"\bfor\b.*\bin\s+{0}\b(?!\s*\.)|\b{0}\s*\|\s*(join|map|selectattr|rejectattr)\b",
+    "part": r"\b{0}\s*(\[\s*-?\d+\s*\]|\.\d|\|\s*(first|last|tojson)\b)",
+}
 
 
 class Rubric:
@@ -49,6 +49,7 @@ class Rubric:
         self.checklist_column = checklist_column
         self.is_built_in = not template
         self._template = Template(fspath(template or checklist.TEMPLATE), not awaits_responses)
+        self._uses = {n.casefold(): _use_of(n, self._template.source) for n in self._template.names}
         self._opening = system_message(system)
         self._structured = None if schema is None else _structured(schema, field)
         self.kind: Kind
@@ -75,12 +76,14 @@ class Rubric:
 
     def question(self, fields: Mapping[str, Any], origin: str) -> list[Message]:
         """Raises `InputError`, with `origin`, if the template cannot render these fields."""
-        text = self._template.render(self._with_transcripts(fields, origin), origin)
+        text = self._template.render(self._as_shown(fields, origin), origin)
         return [*self._opening, Message("user", text + self._ending)]
 
     def read(self, reply: Completion) -> dict[str, Any]:
         """What a vote records of the reply. Its `verdict` is `None` if the reply is unreadable."""
         is_whole = reply.finish == "stop"
+        if self.checklist_column and (met := checklist.verdict_in_json(reply.answer)):
+            return {"verdict": met}
         if not self._structured:
             reading = self.kind.reading(reply.answer, is_whole=is_whole)
             return {"verdict": reading.verdict, **reading.remarks}
@@ -95,18 +98,38 @@ class Rubric:
 
     @property
     def reads_response_as_list(self) -> bool:
-        return _is_used_as_a_list("response", self._template.source)
+        return bool(self._uses.get("response"))
 
-    def _with_transcripts(self, fields: Mapping[str, Any], origin: str) -> Mapping[str, Any]:
-        """The row with its messages as text, unless the template reads them as a list."""
-        for name, role in _ROLES.items():
-            is_listed = isinstance(fields.get(name), list | tuple | dict)
-            if is_listed and not _is_used_as_a_list(name, self._template.source):
-                try:
-                    fields = {**fields, name: as_text(column_of(fields, name, role))}
-                except InputError as error:
-                    raise InputError(f"{origin}: {error}") from None
+    def _as_shown(self, fields: Mapping[str, Any], origin: str) -> Mapping[str, Any]:
+        """The row with lists where the template wants them, and other messages as transcripts."""
+        for name, value in fields.items():
+            if (use := self._uses.get(name.casefold())) is None:
+                continue
+            try:
+                shown = _as_list(value, use) if use else _as_transcript(name, value)
+            except InputError as error:
+                raise InputError(f"{origin}: {error}") from None
+            if shown is not value:
+                fields = {**fields, name: shown}
         return fields
+
+
+def _as_list(value: object, use: str) -> object:
+    """A table holds a list as text, which a loop would go through letter by letter."""
+    if not isinstance(value, str):
+        return value
+    if (listed := list_in(value)) is not None:
+        return listed
+    return ([value] if value.strip() else []) if use == "loop" else value
+
+
+def _as_transcript(name: str, value: object) -> object:
+    """A text that is a list of messages is how a table holds a conversation."""
+    turns = (is_flattened(value) and list_in(value)) or value if isinstance(value, str) else value
+    is_ours = name in _ROLES and isinstance(turns, list | tuple | dict)
+    if not (is_ours or are_messages(turns, strictly=True)):
+        return value
+    return as_text(column_of({name: turns}, name, _ROLES.get(name, "user")))
 
 
 def _structured(schema: File | Mapping[str, Any], field: str | None) -> "Structured":
@@ -146,7 +169,9 @@ def _joined(written: str | Sequence[object]) -> str:
     return written if isinstance(written, str) else ",".join(map(str, written))
 
 
-@cache
-def _is_used_as_a_list(name: str, template: str) -> bool:
-    pattern = _USED_AS_A_LIST.format(name)
-    return any(re.search(pattern, code) for code in _JINJA_CODE.findall(template))
+def _use_of(name: str, template: str) -> str:
+    """How the template uses a column as a list, or nothing if it only shows it."""
+    code = "\n".join(_JINJA_CODE.findall(template))
+    return next(
+        (use for use, pattern in _USES.items() if re.search(pattern.format(name), code)), ""
+    )

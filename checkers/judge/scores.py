@@ -22,14 +22,15 @@ def summarize(results: Iterable[Result], rubric: Rubric, *, has_labels: bool) ->
     audit, has_few_labels = Audit(), False
     for result in results:
         has_few_labels = "label" in result.metadata
-        subsets[result.subset or ""].add(result.score or 0.0, result.group)
-        verdict = result.detail.get("verdict")
-        for name, value in _other_figures(verdict, rubric, has_labels and not has_few_labels):
-            others[name].add(value, result.group)
         if "votes" in result.detail:
             audit.add_votes(result.detail["votes"])
+        if result.score is not None:
+            subsets[result.subset or ""].add(result.score, result.group)
+        if (verdict := result.detail.get("verdict")) is not None:
+            for name, value in _other_figures(verdict, rubric, has_labels and not has_few_labels):
+                others[name].add(value, result.group)
     if not subsets:
-        return Scores()
+        return Scores(audit=audit.estimates(), notes=list(audit.notes()))
     mean = pooled(list(subsets.values()))
     if has_few_labels:
         headlines = _corrected(mean, results, rubric.kind)
@@ -46,11 +47,11 @@ def summarize(results: Iterable[Result], rubric: Rubric, *, has_labels: bool) ->
     )
 
 
-def notes_on_answers(results: Iterable[Result]) -> Iterator[str]:
-    """For a run in which a model wrote the responses."""
+def notes_on_answers(results: Iterable[Result], *, can_ask_again: bool) -> Iterator[str]:
     finishes = Counter(result.detail.get("finish") for result in results)
     if cut := finishes["length"]:
-        yield f"Answers that were cut off: {cut:,}. --generate-max-tokens raises the limit."
+        advice = " --generate-max-tokens raises the limit." if can_ask_again else ""
+        yield f"Answers that were cut off: {cut:,}.{advice}"
     if refused := finishes["refusal"]:
         yield f"Answers that were refusals, and were graded as such: {refused:,}."
 
@@ -58,17 +59,16 @@ def notes_on_answers(results: Iterable[Result]) -> Iterator[str]:
 def _other_figures(verdict: Any, rubric: Rubric, is_labelled: bool) -> Iterator[tuple[str, float]]:
     """What one verdict adds to each metric after the headline."""
     if is_labelled and (isinstance(rubric.kind, Scale) or rubric.credits):
-        yield "score", 0.0 if verdict is None else rubric.credit_of(verdict)
+        yield "score", rubric.credit_of(verdict)
     if isinstance(rubric.kind, Choices):
         yield from ((f"share_{name}", float(name == verdict)) for name in rubric.kind.names)
 
 
 def _corrected(mean: Estimate, results: Iterable[Result], kind: Kind) -> Scores:
-    """An unreadable verdict, or an answer that was cut off before it began, counts as 0."""
     correction, agreement = Correction(), Sample()
     for result in results:
-        if "votes" in result.detail or result.status == "truncated":
-            correction.add(result.score or 0.0, result.metadata.get("credit"), result.group)
+        if result.score is not None:
+            correction.add(result.score, result.metadata.get("credit"), result.group)
     for verdict, label, group in _rated(results, kind):
         agreement.add(verdict == label, group)
     metrics = {_name_of_mean(kind): mean}

@@ -75,7 +75,8 @@ class Preference(Struct):
     layout: str
     chosen: list[Turns]
     rejected: list[Turns]
-    """A tie has neither."""
+    why_skipped: str = "a tie"
+    """If it has neither."""
 
 
 def plain_pair(fields: Fields) -> Candidates | None:
@@ -133,6 +134,10 @@ class PreferenceReader:
             return self._read(fields, *names)
         if not (names := _first_present(_UNRANKED, fields)):
             raise _no_answers(fields)
+        if not (
+            fields.keys().isdisjoint(_WINNERS) or _winner_column(fields) or "winner_tie" in fields
+        ):
+            return Preference(f"`{names[0]}` and `{names[1]}`", [], [], "no winner is given")
         column, winner = _winner(fields, names)
         layout = f"two answers, `{names[0]}` and `{names[1]}`, with the winner in `{column}`"
         if winner is None:
@@ -269,15 +274,31 @@ def _layout(fields: Fields, better: str, worse: str) -> str:
     return f"{', '.join(f'`{name}`' for name in (*(used or ['prompt']), better))} and `{worse}`"
 
 
+def numbered_winner(fields: Fields) -> tuple[str, str, bool] | None:
+    """If the answers are numbered: the winner's column, its 0, 1 or 2, and if that is one's."""
+    names, column = _first_present(_UNRANKED, fields), _winner_column(fields)
+    if (
+        names
+        and column
+        and names[0][-1].isdecimal()
+        and (number := _spelt(fields[column])) in ("0", "1", "2")
+    ):
+        return column, number, number in (names[0][-1], names[1][-1])
+    return None
+
+
+def _winner_column(fields: Fields) -> str | None:
+    return next((name for name in _WINNERS if is_given(fields.get(name))), None)
+
+
 def _winner(fields: Fields, names: tuple[str, str]) -> tuple[str, int | None]:
     """The column that names the winner, and which answer that is: 0, 1, or `None` for a tie."""
     ticks = [_spelt(fields.get(name)) in ("1", "true") for name in _TICKED]
     if ticks.count(True) == 1:
         return "winner_*", (0, 1, None)[ticks.index(True)]
-    present = [name for name in _WINNERS if name in fields]
-    if not (column := next((name for name in present if is_given(fields[name])), None)):
+    if not (column := _winner_column(fields)):
         raise InputError(
-            f"has `{names[0]}` and `{names[1]}`, but no `{next(iter(present), 'winner')}`"
+            f"has `{names[0]}` and `{names[1]}`, but no `winner`"
             f"{fields_present(fields)}; name another with --columns winner=NAME"
         )
     written = _spelt(fields[column])
@@ -289,6 +310,8 @@ def _winner(fields: Fields, names: tuple[str, str]) -> tuple[str, int | None]:
     models = [_spelt(fields.get(name)) for name in ("model_a", "model_b")]
     if models.count(written) == 1:
         return column, models.index(written)
+    if fields[names[0]] == fields[names[1]]:
+        return column, None
     first, second = (name[-1].upper() for name in names)
     reason = ", which may count from 0 or from 1" if written.isdecimal() else ""
     raise InputError(f"`{column}` is {fields[column]!r}{reason}; write {first}, {second} or tie")

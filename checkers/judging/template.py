@@ -91,7 +91,7 @@ class Template:
             self._check(tree, name)
             self._plain = _Plain.of(tree)
             self._template = self._environment.prepare(tree)
-            self._names = jinja2.meta.find_undeclared_variables(tree)
+            self.names = jinja2.meta.find_undeclared_variables(tree)
         except RecursionError:
             raise InputError(f"{name} is nested too deeply") from None
         except jinja2.TemplateSyntaxError as error:
@@ -125,7 +125,7 @@ class Template:
     def _names_in(self, row: Mapping[str, Any]) -> dict[str, Any]:
         fields = _AnyCase(row)
         names = {"row": fields, **row}
-        for name in self._names.difference(names):
+        for name in self.names.difference(names):
             with suppress(KeyError):
                 names[name] = fields[name]
         return names

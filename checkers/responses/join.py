@@ -14,6 +14,7 @@ from xxhash import xxh3_64_intdigest
 
 from checkers.responses.layouts import Response, Saved
 from checkers.responses.prompts import system_of, wording_of
+from engine.api import reasoning
 from engine.api.models import Message
 from engine.datasets.rows import Row
 from engine.digests import digest
@@ -47,6 +48,8 @@ class Join:
         self.unjoined = Counter[str]()
         """How many rows of responses were left out, for each reason."""
         self._any_system = any_system
+        self._begin_inside_reasoning = Counter[str]()
+        """For each source, how many more of its responses have only a closing marker than not."""
         self._db = scratch_database(_TABLES)
 
     def add_prompt(
@@ -69,6 +72,11 @@ class Join:
             except UnicodeError:
                 raise row.error("holds half of a character (a lone surrogate)") from None
             self.joined[source] += 1
+            for text in filter(None, (each.text for each in row.value.responses)):
+                parts = reasoning.split(text)
+                self._begin_inside_reasoning[source] += (
+                    1 if parts.closed and not parts.opened else -1
+                )
             with filling():
                 line = (source, *found, row.value.attempt, packed, row.origin)
                 self._db.execute("INSERT INTO response VALUES (?, ?, ?, ?, ?, ?)", line)
@@ -86,7 +94,12 @@ class Join:
             )
         # A request that failed may have been sent again. A run's folder has one row for each.
         answered = [row for row in rows if row[0] or any(r.problem != "failed" for r in row[1])]
-        return [response for _, responses in answered or rows[:1] for response in responses]
+        found = [response for _, responses in answered or rows[:1] for response in responses]
+        return (
+            list(map(_cut_unless_closed, found))
+            if self._begin_inside_reasoning[source] > 0
+            else found
+        )
 
     def close(self) -> None:
         self._db.close()
@@ -133,6 +146,12 @@ class Join:
     def _where(self, condition: str, *values: object) -> list[_Prompt]:
         lines = self._db.execute(f"SELECT * FROM prompt WHERE {condition}", values)
         return [_Prompt(*line) for line in lines]
+
+
+def _cut_unless_closed(response: Response) -> Response:
+    """A chat template opened the reasoning, so a response without its end never answered."""
+    is_cut = response.text and not reasoning.split(response.text).closed
+    return Response(response.text, "length") if is_cut else response
 
 
 def _is_within(system: str, of_response: str) -> bool:

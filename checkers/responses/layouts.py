@@ -28,6 +28,13 @@ Fields = Mapping[str, Any]
 _NAMES = ("key", *ID_COLUMNS)
 _ANSWERS = ("output", "completion")
 _MODELS = ("model", "generator", "model_id")
+_FINISHES = ("finish", "engine_finish", "finish_reason", "stop_reason", "finishReason")
+_ENDINGS = {
+    **dict.fromkeys(("length", "max_tokens", "MAX_TOKENS", "incomplete"), "length"),
+    **dict.fromkeys(("refusal", "content_filter"), "refusal"),
+    "failed": "failed",
+}
+_FAILED_CALL = "$ERROR$"  # Arena-Hard's and MT-Bench's mark
 COLUMNS = ("response", "responses", *_NAMES, *_ANSWERS, *_MODELS, *PROMPT_COLUMNS)
 
 
@@ -79,15 +86,20 @@ def saved_in(row: Row[dict[str, Any]], *, prefer_list: bool = False) -> Saved:
 
 def response_in(value: object, finish: object = None, name: str = "response") -> Response:
     """From a text, a message or a list of turns. Several turns become a transcript."""
+    if isinstance(value, Response):
+        return value
+    if finish == "failed" and not is_given(value):
+        return FAILED
     if is_null(value):
-        return FAILED if finish == "failed" else Response(problem="null")
+        return Response(problem="null")
     ending: Any = finish if finish in get_args(Finish) else "stop"
     try:
         turns = conversation_of(value, "assistant")
     except InputError as error:
         raise InputError(f"`{name}` {error}") from None
     if len(turns) == 1:
-        return Response(turns[0].content, ending)
+        text = turns[0].content
+        return Response(text, ending, "failed" if text == _FAILED_CALL else None)
     # Reasoning that stood inside the transcript would hide all the turns before it.
     replies = [saved_reply(turn.content, finish=ending) for turn in turns]
     said = [
@@ -95,6 +107,16 @@ def response_in(value: object, finish: object = None, name: str = "response") ->
         for turn, reply in zip(turns, replies, strict=True)
     ]
     return Response(as_text(said), replies[-1].finish)
+
+
+def finish_in(fields: Fields) -> str | None:
+    """How the row's response ended, if a run, an export or a server has written that down."""
+    if fields.get("engine_status") in ("error", "not_run") and not is_given(fields.get("response")):
+        return "failed"
+    written = (fields.get(name) for name in _FINISHES)
+    return next(
+        (_ENDINGS[each] for each in written if isinstance(each, str) and each in _ENDINGS), None
+    )
 
 
 def _folder_of(dataset: Dataset) -> Dataset:
@@ -149,7 +171,7 @@ def _saved(row: Row[Any], fields: Fields, prefer_list: bool) -> Saved:
     if isinstance(many, list | tuple) and (prefer_list or is_null(one)):
         responses = [response_in(each, name="responses") for each in many] or [FAILED]
     else:
-        responses = [response_in(one, fields.get("finish"))]
+        responses = [response_in(one, finish_in(fields))]
     turns, bare = question_in(fields), fields.get("prompt")
     is_bare = not isinstance(bare, str) or [turn.content for turn in turns] == [bare]
     return Saved(
@@ -193,10 +215,12 @@ def _only_turn(choice: Fields) -> object:
     return turn
 
 
-def _batch_replies(fields: Fields) -> list[str]:
-    """The texts in a line of OpenAI's, Anthropic's or Gemini's output. A failure has none."""
+def _batch_replies(fields: Fields) -> list[Response]:
+    """Those in a line of OpenAI's, Anthropic's or Gemini's output. A failure has none."""
     if isinstance(result := fields.get("result"), Mapping):
-        return [_visible(result["message"]["content"])] if result["type"] == "succeeded" else []
+        if result["type"] != "succeeded":
+            return []
+        return [response_in(_visible(result["message"]["content"]), finish_in(result["message"]))]
     if fields.keys().isdisjoint(("response", "error")):
         raise InputError("is a request to a batch API; give the batch's output file")
     reply = fields.get("response") or {}
@@ -205,11 +229,15 @@ def _batch_replies(fields: Fields) -> list[str]:
     if is_refused or fields.get("error") or not body or body.get("error"):
         return []
     if "choices" in body:
-        return [_choice(choice) for choice in body["choices"]]
+        return [response_in(_choice(choice), finish_in(choice)) for choice in body["choices"]]
     if "output" in body:
         said = (o for o in body["output"] if o["type"] in ("message", "function_call"))
-        return [_visible([part for each in said for part in each.get("content", [each])])]
-    return [_visible(each.get("content", {}).get("parts")) for each in body.get("candidates", ())]
+        parts = [p for o in said if o.get("phase") != "commentary" for p in o.get("content", [o])]
+        return [response_in(_visible(parts), _ENDINGS.get(body.get("status")))]
+    return [
+        response_in(_visible(each.get("content", {}).get("parts")), finish_in(each))
+        for each in body.get("candidates", ())
+    ]
 
 
 def _choice(choice: Fields) -> str:

@@ -15,7 +15,7 @@ from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.models import Completion, Message, saved_reply
 from engine.api.ports import Ports
 from engine.datasets.rows import Data, Dataset
-from engine.errors import InputError, ItemError
+from engine.errors import InputError, NoResponse
 
 P = TypeVar("P", bound=Prompt)
 
@@ -25,9 +25,9 @@ TO_BE_WRITTEN = Response()
 """Stands for a response that the model will write."""
 
 _PROBLEMS = {
-    "missing": "there is no saved response",
-    "null": "the response is null",
-    "failed": "the request for the response failed",
+    "missing": "it is missing",
+    "null": "it is null",
+    "failed": "its request failed",
 }
 
 
@@ -86,7 +86,7 @@ class Responses:
     ) -> Completion:
         """The response as a reply, whose `answer` is what to grade. Raises if there is none."""
         if response.problem:
-            raise ItemError(_PROBLEMS[response.problem])
+            raise NoResponse(_PROBLEMS[response.problem])
         if response.text is not None:
             return self.read(response, prompt)
         assert self._model

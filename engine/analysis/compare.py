@@ -128,7 +128,6 @@ class _Pair:
     def __init__(self, baseline: SavedRun, other: SavedRun, comparisons: int, flips: int) -> None:
         self._runs, self._comparisons, self._most_ids = (baseline, other), comparisons, flips
         self._kinds = [kind_of(run.manifest) for run in self._runs]
-        self._no_score = [unfinished_in(summary_of(run)) for run in self._runs]
         self._differences = Sample()
         self._by_subset: defaultdict[str, Sample] = defaultdict(Sample)
         self._gained, self._lost = Flips(), Flips()
@@ -190,9 +189,9 @@ class _Pair:
             self._notes.append(f"The runs are compared on the {shared:,} items in both; {sizes}.")
 
     def _add(self, before: Result, after: Result) -> None:
-        if before.score is None or after.score is None:  # scored jointly, with no credit of its own
-            return
-        if before.status in self._no_score[0] or after.status in self._no_score[1]:
+        if any(each.score is None and each.status == "scored" for each in (before, after)):
+            return  # scored jointly, with no credit of its own
+        if before.score is None or after.score is None:
             self._add_open(before, after)
             return
         change = self._score(1, after) - (score_before := self._score(0, before))
@@ -214,7 +213,7 @@ class _Pair:
     def _add_open(self, *results: Result) -> None:
         bounds = []
         for side, result in enumerate(results):
-            is_open = result.status in self._no_score[side]
+            is_open = result.score is None
             self._unfinished[side] += is_open
             bounds.append((0.0, 1.0) if is_open else (self._score(side, result),) * 2)
         self._open_items += 1

@@ -138,6 +138,8 @@ def _labelled(run: SavedRun, inputs: Inputs) -> Iterator[tuple[Row, bool, Row]]:
 def _added(result: Result, said: Description) -> Row:
     values = (result.status, said.verdict, _score_of(result), said.reply or None)
     others = {f"engine_{name}": value for name, value in said.columns.items()}
+    if (finish := result.detail.get("finish")) in ("length", "refusal"):
+        others["engine_finish"] = finish  # so that whatever grades the file knows it
     return dict(zip(_ADDED_COLUMNS, values, strict=True)) | others
 
 

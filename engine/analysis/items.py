@@ -47,7 +47,9 @@ def name_of(item: ItemHeader) -> str:
 
 def has_failed(result: Result) -> bool:
     """Whether the item was evaluated, and earned less than full credit."""
-    return result.status != "not_run" and result.score is not None and result.score < 1
+    if result.score is None:
+        return result.status not in ("scored", "not_run")
+    return result.score < 1
 
 
 def detail_text(result: Result) -> str:

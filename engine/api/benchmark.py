@@ -109,7 +109,12 @@ class Benchmark(Struct, kw_only=True, frozen=True, dict=True):
 
     dataset: Annotated[
         Dataset | None,
-        Option("A Hub id, or a JSONL, JSON, CSV or Parquet file.", "input", written=str | None),
+        Option(
+            "A Hub id, or a JSONL, JSON, CSV, Excel or Parquet file.", "input", written=str | None
+        ),
+    ] = None
+    dataset_config: Annotated[
+        str | None, Option("A Hub set's config.", "input", value_name="NAME")
     ] = None
     columns: Annotated[
         Columns | None,

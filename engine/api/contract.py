@@ -65,13 +65,17 @@ def checked_outcome(outcome: object) -> Outcome:
     if not (outcome.error is None or isinstance(outcome.error, str)):
         raise InputError(f"an Outcome's `error` is a message, not {outcome.error!r}")
     return Outcome(
-        score=_as_credit(outcome.score) if outcome.status == "scored" else 0.0,
+        score=_as_credit(outcome.score) if outcome.status == "scored" else _if_unread(outcome),
         status=outcome.status,
         reference_score=_as_credit(outcome.reference_score),
         detail=as_detail(outcome.detail),
         error=outcome.error,
         artefacts=outcome.artefacts,
     )
+
+
+def _if_unread(outcome: Outcome) -> float | None:
+    return None if outcome.status == "error" or outcome.score is None else 0.0
 
 
 def _as_credit(score: Any) -> float | None:

@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from engine.api.reasoning import Split, split
+from engine.api.reasoning import Split, open_marker, split
 from engine.api.records import Usage
 from engine.scheduling.gpus import GpuShare
 
@@ -100,9 +100,10 @@ def saved_reply(
 ) -> Completion:
     """A response from a file, read as a model's reply to `prompt` would be.
 
-    `end` is the user's own marker for the end of reasoning.
+    `end` is the user's own marker for the end of reasoning. A prompt that ends in an opening
+    marker has begun the reasoning.
     """
-    found = split(text, end, prompt)
+    found = split(open_marker(prompt) + text, end, prompt)
     if found.opened and not found.closed:
         finish = "length"
     is_still_thinking = end and finish == "length" and not found.closed

@@ -133,7 +133,7 @@ def _unwrapped(answer: str, prompt: str, *, is_alone: bool = False) -> str:
 
 def open_marker(prompt: str) -> str:
     """The marker with which a chat template has begun the reasoning itself, if it has."""
-    tail = prompt.rstrip()
+    tail = prompt[-64:].rstrip()
     return next((marker for marker in (*MARKERS, *LEADING_MARKERS) if tail.endswith(marker)), "")
 
 

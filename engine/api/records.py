@@ -70,6 +70,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     """What a benchmark makes of one item."""
 
     score: float | None = 0.0
+    """An item that is not `scored` earns 0. If that is a grader's failure, give `None`."""
     status: Status = "scored"
     reference_score: float | None = None
     detail: Any = field(default_factory=dict)
@@ -117,7 +118,7 @@ class Result(ItemHeader, frozen=True, gc=True):
 def not_run(item: ItemHeader) -> Result:
     head = (item.id, item.attempt, item.input, item.subset, item.group)
     return Result(
-        *head, "not_run", 0.0, None, FREE, {}, None, None, metadata=item.metadata, key=item.key
+        *head, "not_run", None, None, FREE, {}, None, None, metadata=item.metadata, key=item.key
     )
 
 
@@ -199,6 +200,8 @@ class Summary(Scores, frozen=True, kw_only=True):
     """Rows that never became items, by reason."""
     errors: dict[str, int] = {}
     """The commonest messages among the items whose status is `error`."""
+    unscored: int = 0
+    """How many items have no score, because a grader or a server failed or they never ran."""
     rows_left: bool = False
     """The rows could be read only once, and the run stopped before their end."""
     decision: Decision | None = None
@@ -218,6 +221,14 @@ class Summary(Scores, frozen=True, kw_only=True):
         is_cut_short = self.rows_left or (self.decision and self.decision.outcome == "unfinished")
         errors = self.counts.error - (self.refused if self.refusals_accepted else 0)
         return not (errors or self.counts.not_run or is_cut_short)
+
+    @property
+    def read_nothing(self) -> bool:
+        """There were replies, and none could be read. The figures then say nothing of a model."""
+        counts = self.counts
+        return not counts.scored and bool(
+            counts.unreadable or self.unscored == counts.truncated > 0
+        )
 
 
 class Progress:

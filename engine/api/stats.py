@@ -12,6 +12,10 @@ Z95 = 1.959963984540054
 _ALONE = -1  # never a hash
 
 
+class EmptySample(InputError):
+    pass
+
+
 def cluster_of(group: str | None) -> int:
     return _ALONE if group is None else hash(group)
 
@@ -26,14 +30,16 @@ class Sample:
     def __len__(self) -> int:
         return len(self.values)
 
-    def add(self, value: float, group: str | None = None) -> None:
-        self.values.append(value)
-        self.clusters.append(cluster_of(group))
+    def add(self, value: float | None, group: str | None = None) -> None:
+        """`None`, the score of an item that has none, is left out."""
+        if value is not None:
+            self.values.append(value)
+            self.clusters.append(cluster_of(group))
 
     @property
     def mean(self) -> float:
         if not self.values:
-            raise InputError("a Sample with no values has no mean: test it with `if sample`")
+            raise EmptySample("a Sample with no values has no mean: test it with `if sample`")
         return math.fsum(self.values) / len(self.values)
 
     def estimate(self) -> Estimate:
@@ -68,10 +74,17 @@ def weighted(parts: Sequence[tuple[Sample, float]]) -> Estimate:
         raise InputError(f"`estimate` is for values from 0 to 1, and their mean is {value:g}")
     shares = [(sample, weight / total) for sample, weight in parts]
     variance, clusters = spread(shares)
-    # The size of an independent sample that would be as precise, but never above the true size.
+    # The size of an independent sample that would be as precise.
     size = 1 / math.fsum(share**2 / len(sample) for sample, share in shares)
     equivalent = value * (1 - value) / variance if variance > 1e-18 else clusters
-    return wilson(value, min(size, equivalent))
+    widest = wilson(value, min(size, equivalent))
+    if equivalent <= size or all({0.0, 1.0}.issuperset(sample.values) for sample, _ in shares):
+        return widest
+    # Graded scores vary less than passes and failures do. Each end leaves room for two more
+    # clusters at the worst score, which a small sample may have missed.
+    margin, missed = Z95 * math.sqrt(variance * clusters / max(clusters - 1, 1)), 2 / (clusters + 2)
+    low, high = value - max(margin, missed * value), value + max(margin, missed * (1 - value))
+    return Estimate(value, max(widest.low, low), min(widest.high, high))
 
 
 def spread(shares: Sequence[tuple[Sample, float]]) -> tuple[float, int]:

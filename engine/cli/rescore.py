@@ -50,4 +50,4 @@ def main(arguments: argparse.Namespace) -> int:
             f"engine: {rescoring.unavailable:,} item(s) have no saved reply, or their rows have "
             "changed, and were left as they are. Repeat the run's command to evaluate them."
         )
-    return 0 if summary.complete and not rescoring.unavailable else 3
+    return 0 if summary.complete and not (rescoring.unavailable or summary.read_nothing) else 3

@@ -11,7 +11,7 @@ OWN, RESULTS = "options", "results"
 
 _FIRST = ("model", "dataset")
 _SHARED: Mapping[str, Collection[str]] = {
-    "which rows": ("columns", "split", "limit", "shuffle", "seed"),
+    "which rows": ("columns", "dataset_config", "split", "limit", "shuffle", "seed"),
     RESULTS: ("keep_inputs",),
     "cost": ("max_cost", "price", "batch", "reuse"),
     "stopping early": STOPPING_OPTIONS,

@@ -21,7 +21,7 @@ from engine.cli.display import show_notices, show_progress
 from engine.cli.sweep import Planned, Sweep
 from engine.cli.terminal import print_json, say
 from engine.core import resources_of
-from engine.errors import EngineError, InputError, ItemError, RunStopped, describe
+from engine.errors import EngineError, InputError, ItemError, NoResponse, RunStopped, describe
 from engine.running.forecast import Forecast, forecast
 from engine.running.replies import RepliesUnusable
 from engine.running.run import Group, RunJob
@@ -34,6 +34,10 @@ log = logging.getLogger("engine")
 
 _CAP_IN_A_FILE = "In a file of runs, raise `max_tokens` there instead. Each run keeps its folder."
 
+_WITHOUT_RESPONSES = (
+    "What was finished is saved. Finish the run that writes the responses, or leave their prompts "
+    "out of the data set, and then repeat the command."
+)
 _WAIT_FOR_SERVER = 300.0  # longer than the library's, as a command is often left to itself
 
 
@@ -172,9 +176,16 @@ def run_sweep(sweep: Sweep, *, alone: bool, as_json: bool, dry: bool) -> int:
             print("Simulated models are scripts, not language models, and their costs are made up.")
     has_failed_gate = _report_gates(ended, is_printed=len(ended) == 1 and not as_json)
     if all(not end.stopped and end.summary and end.summary.complete for end in ended):
-        return int(has_failed_gate)
+        return 3 if _report_unread(ended) else int(has_failed_gate)
     _explain(ended, found_mistake=session.found_mistake, needs_change=session.needs_change)
     return 128 + session.signal if session.signal else 2 if session.found_mistake else 3
+
+
+def _report_unread(ended: list[Ended]) -> bool:
+    unread = [end for end in ended if end.summary and end.summary.read_nothing]
+    for end in unread:
+        say(f"engine: {end.title}: no reply could be read; `engine show {end.out}` lists them.")
+    return bool(unread)
 
 
 def _report_gates(ended: list[Ended], *, is_printed: bool) -> bool:
@@ -212,6 +223,9 @@ def _explain(ended: list[Ended], *, found_mistake: bool, needs_change: bool) -> 
         _explain_refusals(refused, summaries)
         if all(each.refused == each.counts.error + each.counts.not_run for each in summaries):
             return
+    if not any(end.stopped for end in ended) and all(map(_lacks_only_responses, summaries)):
+        say(_WITHOUT_RESPONSES)
+        return
     advice = (
         "Correct the mistake, then repeat the command"
         if found_mistake
@@ -222,6 +236,10 @@ def _explain(ended: list[Ended], *, found_mistake: bool, needs_change: bool) -> 
     if len(ended) > 1 and any("--max-tokens" in (end.stopped or "") for end in ended):
         say(_CAP_IN_A_FILE)
     say(f"What was finished is saved. {advice} to go on.")
+
+
+def _lacks_only_responses(summary: Summary) -> bool:
+    return bool(summary.errors) and all(map(NoResponse.is_in, summary.errors))
 
 
 def _explain_refusals(refused: int, summaries: list[Summary]) -> None:

@@ -72,7 +72,7 @@ def print_ranking(runs: Sequence[Ended]) -> None:
                 f"{len(ranking.shared):,} items that all the ranked runs finished."
             )
     if any(summary and share_counted_as_zero(summary) for _, _, summary in runs):
-        notes.append("Items that were not scored count as 0 in a run's own score.")
+        notes.append("Unreadable and truncated items count as 0 in a run's own score.")
     if cut := sum(s.counts.truncated for _, _, s in runs if s and _has_cut_replies(s)):
         notes.append(f"{cut:,} item(s) were truncated at the token limit; `max_tokens` raises it.")
     header = ["#", "run", "folder", "metric", "score", "95% interval", "reference", "scored"]
@@ -214,10 +214,13 @@ def _caveats(summary: Summary) -> list[str]:
     if share := share_counted_as_zero(summary):
         lines.insert(
             0,
-            "Items that were not scored count as 0. Had they all scored 1, the mean over items "
-            f"would be {percent(share)} points higher.",
+            f"Unreadable and truncated items count as 0. They are {percent(share)}% of all.",
         )
-    if _has_cut_replies(summary) and not any("max-tokens" in note for note in summary.notes):
+    if summary.unscored and summary.metrics:
+        lines.insert(0, f"The scores leave out {summary.unscored:,} item(s) that have none.")
+    if _has_cut_replies(summary) and not any(
+        "cut off" in note or "max-tokens" in note for note in summary.notes
+    ):
         lines.append(
             "Truncated replies reached the token limit. Repeat the command with a higher "
             "--max-tokens to ask for those again."

@@ -93,7 +93,9 @@ class Data:
         columns: Columns | None = None,
         on_skip: Callable[[Row[Any], str], None] | None = None,
         first_row: int = 1,
+        config: tuple[Dataset | None, str | None] = (None, None),
     ) -> None:
+        """`config` is the run's data set, or `None` for its default one, and its Hub config."""
         self.row: Row[Any] | None = None
         """The row that was read last, which the run keeps with each item that is yielded."""
         self.revisions: dict[str, str] = {}
@@ -102,6 +104,7 @@ class Data:
         self.renaming = Renaming(columns) if columns else None
         self._on_skip = on_skip
         self._first_row = first_row
+        self._config = config
 
     def skip(self, reason: str) -> None:
         """Count a row that will not become an item. The summary shows each reason's count."""
@@ -111,7 +114,7 @@ class Data:
 
     def aside(self) -> "Data":
         """For a look ahead at the rows, which leaves no trace in the run."""
-        other = Data(first_row=self._first_row)
+        other = Data(first_row=self._first_row, config=self._config)
         other.renaming = self.renaming
         return other
 
@@ -143,6 +146,8 @@ class Data:
             rename = partial(renaming.apply, names=renaming.for_reader(known), keep=not known)
             known = (*renaming.sources, *known)
         if isinstance(dataset, str | PathLike):
+            if self._config[1] and self._config[0] in (None, dataset):
+                where["config"] = self._config[1]
             location = Location(name=fspath(dataset), columns=known, skipped=self.skipped, **where)
             return self._stored_rows(location, kind, rename)
         if hasattr(dataset, "columns"):
@@ -158,6 +163,7 @@ class Data:
             while chunk := await in_thread(next, chunks, None):
                 if location.commit:
                     self.revisions[location.name] = location.commit
+                self.note_layout(location.layout)
                 for row in chunk:
                     self.row = row
                     yield row

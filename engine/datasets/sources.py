@@ -19,25 +19,29 @@ MAX_LINE = 32 * 2**20
 
 _COMPRESSED = {".gz", ".bz2", ".xz", ".zst"}
 _FORMATS = {"jsonl": "json", "ndjson": "json", "tsv": "csv", "pq": "parquet"}
-_WORKBOOKS = {"xlsx", "xlsm", "xls", "ods", "numbers"}
+_FORMATS |= dict.fromkeys(("xlsx", "xlsm", "xlsb", "xls", "ods"), "workbook")
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 class Location(Struct, kw_only=True):
-    """What a source is asked to read. It fills in the last three fields, which only it can know."""
+    """What a source is asked to read. It fills in the last four fields, which only it can know."""
 
     name: str
     columns: Collection[str] = ()
     """The names that the reader knows. A table's header may write them in another case."""
     keyed: tuple[str, str] | None = None
     """Lets the file be one object of rows by id. It names the id's field, and a bare text's."""
+    config: str | None = None
     split: str | None = None
+    """By default, the one that is meant for evaluation. It may also be `all`."""
     file: str | None = None
     """One file of a Hub set, to be read instead of its splits."""
     revision: str | None = None
     token: str | bool | None = None
     endpoint: str | None = None
     commit: str | None = None
+    layout: str | None = None
+    """Which part it chose to read, if the user named none."""
     all_text: bool = False
     """The format has no types, so numbers and booleans arrive spelt out."""
     skipped: Counter[str] = field(default_factory=Counter)
@@ -58,8 +62,8 @@ def _source_of(location: Location) -> str:
     extension = suffix.lower().lstrip(".")
     source = _FORMATS.get(extension, extension)
     is_known = source in plugins.names("sources")
-    if source in _WORKBOOKS:
-        raise InputError(f"{path}: a workbook cannot be read; save its sheet as CSV UTF-8")
+    if source == "numbers":
+        raise InputError(f"{path}: a file of Numbers cannot be read; export it to Excel or CSV")
     if not path.exists():
         if is_known or not _HUB_ID.fullmatch(location.name):
             raise _no_such_file(location.name)

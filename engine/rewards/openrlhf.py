@@ -3,10 +3,12 @@
 import re
 from contextlib import suppress
 from typing import Any
+from unicodedata import normalize
 
 import msgspec
 from msgspec import Struct
 
+from engine.api import reasoning
 from engine.errors import InputError
 
 # The turns of ChatML (Qwen, SmolLM), Llama 3 and Gemma.
@@ -15,7 +17,11 @@ _TURN = re.compile(
 )
 _END_TOKENS = ("</s>", "<eos>", "<end_of_turn>", "<pad>", "<｜end▁of▁sentence｜>")
 _END_TOKEN = re.compile(r"<\|(?:im_end|eot_id|eom_id|end|return|end_?of_?text)\|>$")
-_START_TOKENS = re.compile(r"(?:<s>|<bos>|<\|begin_of_text\|>|<｜begin▁of▁sentence｜>)*")
+_START_TOKENS = re.compile(  # and the padding before them
+    r"(?:</?s>|<[be]os>|<pad>|<unk>|\[PAD\]|<｜(?:begin|end)▁of▁sentence｜>"
+    r"|<\|(?:(?:begin|end)_?of_?text|eot_id|im_end|[a-z_]*pad[a-z_]*)\|>)*"
+)
+_LEAST_KEPT = 16
 
 
 class Request(Struct):
@@ -41,13 +47,32 @@ def reply(rewards: list[float | None], on_failure: float | None) -> dict[str, An
 
 
 def _row(number: int, query: str, prompt: str, label: Any) -> dict[str, Any]:
-    query, prompt = _without_start(query), _without_start(prompt)
-    if not query.startswith(prompt):
-        query, prompt = query.lstrip(), prompt.strip()  # some tokenizers move a space
-    if not query.startswith(prompt):
-        raise InputError(f"row {number}: `query` does not begin with its entry in `prompts`")
-    texts = {"prompt": _messages(prompt), "response": _without_end(query[len(prompt) :])}
-    return {**_columns(label), **texts}
+    prompt = _without_start(prompt)
+    if (response := _after(prompt, _without_start(query))) is None:
+        raise InputError(f"row {number}: `query` does not hold the end of its entry in `prompts`")
+    begun = reasoning.open_marker(prompt)  # by the chat template, for the policy to go on from
+    asked = prompt.rstrip().removesuffix(begun) if begun else prompt
+    return {
+        **_columns(label),
+        "prompt": _messages(asked),
+        "response": begun + _without_end(response),
+    }
+
+
+def _after(prompt: str, query: str) -> str | None:
+    """The response. `query` went through a tokenizer, and may have lost the start of its prompt."""
+    if query.startswith(prompt):
+        return query[len(prompt) :]
+    query = normalize("NFC", query).lstrip("\ufffd").lstrip()  # half a character, or a moved space
+    prompt = normalize("NFC", prompt).strip()
+    # The longest end of the prompt with which the query begins.
+    start, opening = -1, query[:_LEAST_KEPT]
+    if query.startswith(prompt):
+        return query[len(prompt) :]
+    while (start := prompt.find(opening, start + 1)) >= 0:
+        if query.startswith(prompt[start:]):
+            return query[len(prompt) - start :].removeprefix("\n")
+    return None
 
 
 def _columns(label: Any) -> dict[str, Any]:

@@ -136,7 +136,7 @@ class Executor:
         if ports.stopped:  # the benchmark caught it, so its outcome lacks a reply
             raise ports.stopped
         if ports.lacks:  # likewise
-            outcome = Outcome(status="error", error=str(ports.lacks))
+            outcome = Outcome(score=None, status="error", error=str(ports.lacks))
         is_dropped = outcome.status == "error" and not self._context.saves_errors
         if is_dropped or ports.traffic.was_cut_short:
             return
@@ -168,7 +168,7 @@ class Executor:
         try:
             await in_thread(self._store.add_artefacts, outcome.artefacts)
         except ItemError as error:
-            return replace(outcome, status="error", score=0.0, error=str(error))
+            return replace(outcome, status="error", score=None, error=str(error))
         return outcome
 
 

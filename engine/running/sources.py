@@ -57,7 +57,10 @@ def new_data(plan: Plan, inputs: KeptWriter | None) -> Data:
         if inputs and row is not last:
             inputs.add(KeptInput.of_skipped(last := row, reason))
 
-    return Data(plan.benchmark.columns, keep_skipped)
+    benchmark = plan.benchmark
+    return Data(
+        benchmark.columns, keep_skipped, config=(benchmark.dataset, benchmark.dataset_config)
+    )
 
 
 async def read(plan: Plan, data: Data, limit: int | None) -> Entries:

@@ -9,7 +9,8 @@ from msgspec.structs import asdict, replace
 
 from engine.api.benchmark import Benchmark, FinishedRun
 from engine.api.contract import checked_scores
-from engine.api.records import FREE, Counts, Decision, Estimate, Item, Result, Stop, Summary
+from engine.api.records import FREE, Counts, Decision, Estimate, Item, Result, Scores, Stop, Summary
+from engine.api.stats import EmptySample
 from engine.calls.billing import BudgetReached
 from engine.calls.caps import SMALLER_CAP
 from engine.calls.control import Interrupted, ServerAway
@@ -36,7 +37,7 @@ class _Tallied:
         self.counts: Counts | None = None
         self.usage = FREE
         self.errors: Counter[str] = Counter()
-        self.refused = self.reused = 0
+        self.refused = self.reused = self.unscored = 0
         self.reused_since = started_at
 
     def __iter__(self) -> Iterator[Result]:
@@ -44,11 +45,12 @@ class _Tallied:
 
     def _count(self) -> Iterator[Result]:
         statuses, usage, errors = Counter[str](), FREE, Counter[str]()
-        refused = reused = 0
+        refused = reused = unscored = 0
         for result in self._results:
             if (at := result.finished_at) and at < self._started_at and result.status != "error":
                 reused, self.reused_since = reused + 1, min(at, self.reused_since)
             refused += result.refused
+            unscored += result.score is None and result.status != "scored"
             statuses[result.status] += 1
             usage += result.usage
             if result.error and (result.error in errors or len(errors) < _KINDS_OF_ERROR_COUNTED):
@@ -56,6 +58,7 @@ class _Tallied:
             yield result
         self.counts = Counts(**statuses, planned=statuses.total())
         self.usage, self.errors, self.refused, self.reused = usage, errors, refused, reused
+        self.unscored = unscored
 
 
 class _InOrder:
@@ -110,9 +113,19 @@ def _write_own_files(benchmark: Benchmark, run: FinishedRun) -> None:
         raise cannot_write(error.filename or run.folder, error) from error
 
 
+def scores_of(benchmark: Benchmark, results: Iterable[Result]) -> Scores:
+    """There are no figures if failures have left the benchmark nothing to take a mean of."""
+    try:
+        return checked_scores(benchmark.summarize(results))
+    except EmptySample:
+        if any(result.score is None and result.status != "scored" for result in results):
+            return Scores()
+        raise
+
+
 def summarize(benchmark: Benchmark, manifest: Manifest, results: Iterable[Result]) -> Summary:
     tallied = _Tallied(results, manifest.started_at)
-    scores = asdict(checked_scores(benchmark.summarize(tallied)))
+    scores = asdict(scores_of(benchmark, tallied))
     if not tallied.counts:
         for _ in tallied:
             pass
@@ -139,6 +152,7 @@ def summarize(benchmark: Benchmark, manifest: Manifest, results: Iterable[Result
         usage=tallied.usage,
         skipped=manifest.skipped,
         errors=dict(tallied.errors.most_common(_KINDS_OF_ERROR_SHOWN)),
+        unscored=tallied.unscored,
         refused=tallied.refused,
         refusals_accepted=accepted,
         **scores,

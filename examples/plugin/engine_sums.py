@@ -30,7 +30,7 @@ class Sums(engine.ChatBenchmark, kw_only=True, frozen=True):
     def summarize(self, results: Iterable[engine.Result]) -> engine.Scores:
         scores = engine.Sample()
         for result in results:
-            scores.add(result.score or 0.0)
+            scores.add(result.score)
         return engine.Scores(metrics={"accuracy": scores.estimate()})
 
 

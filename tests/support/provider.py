@@ -11,8 +11,10 @@ from aiohttp import web
 
 
 def longer_wins(body):
-    """The reply of a judge that prefers the longer answer."""
+    """The reply of a judge that prefers the longer answer, and approves of one that is alone."""
     answers = dict(re.findall(r"<answer_(\w)>\n(.*?)\n</answer_\1>", user_text(body), re.DOTALL))
+    if not answers and (alone := re.search(r"\byes\b|from 1 to 10", user_text(body))):
+        return "Having read it: [[yes]]" if "yes" in alone[0] else "Having read it: [[7]]"
     return f"Having weighed them: [[{max(answers, key=lambda k: len(answers[k]), default='A')}]]"
 
 

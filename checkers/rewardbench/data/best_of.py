@@ -6,6 +6,7 @@ from typing import Any
 
 from checkers.judging import preferences
 from checkers.judging.candidates import Candidates
+from checkers.judging.numbered_ties import with_ties_named
 from checkers.judging.preferences import Preference, PreferenceReader, Turns, candidates_of
 from checkers.rewardbench.data.pairs import candidates_item, checked, names_of
 from engine.api.records import Item
@@ -32,7 +33,7 @@ async def read_rows(
     dataset = V2_SET if dataset is None else dataset
     split = split or ("test" if isinstance(dataset, str) and dataset == V2_SET else None)
     reader, left_out = PreferenceReader(), ""
-    async for row in data.rows(dataset, dict, split=split, columns=_COLUMNS):
+    async for row in with_ties_named(data, data.rows(dataset, dict, split=split, columns=_COLUMNS)):
         name, subset = names_of(row)
         is_ties = subset.lower() == TIES.lower()
         try:
@@ -44,7 +45,7 @@ async def read_rows(
         left_out = preferences.left_out(row.value) if row.number == 1 else left_out
         data.note_layout(None if is_usual and not left_out else found.layout + left_out)
         if not contests:
-            data.skip("a tie")
+            data.skip(found.why_skipped)
         for number, contest in enumerate(contests, 1):
             own_name = f"{name}/c{number}" if len(contests) > 1 else name
             if is_ties:

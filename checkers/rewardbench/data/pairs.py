@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from checkers.conversations.messages import refuse_flattened
 from checkers.judging import preferences
 from checkers.judging.candidates import Candidates
+from checkers.judging.numbered_ties import with_ties_named
 from checkers.judging.preferences import PreferenceReader, candidates_of, plain_pair
 from engine.api.records import Item
 from engine.datasets.rows import Data, Dataset, Row, is_null
@@ -37,8 +38,9 @@ class Source(Struct, frozen=True):
         if dataset is None:
             dataset = PRIOR_SETS if pref_sets else CORE_SET
         name = dataset if isinstance(dataset, str) else None
-        split = split or ("filtered" if name == CORE_SET else None)
-        return cls(dataset, split, pref_sets or name in _PRIOR_SET_NAMES)
+        are_subsets = pref_sets or name in _PRIOR_SET_NAMES
+        split = split or ("filtered" if name == CORE_SET else "all" if are_subsets else None)
+        return cls(dataset, split, are_subsets)
 
 
 class PairReader:
@@ -81,7 +83,7 @@ class PairReader:
         found = self._preferences.read(fields)
         self._record(found.layout)
         if not found.chosen:
-            self._data.skip("a tie")
+            self._data.skip(found.why_skipped)
         if (count := len(found.chosen) * len(found.rejected)) > _MOST_PAIRS:
             raise InputError(f"makes {count:,} pairs, and the limit for a row is {_MOST_PAIRS:,}")
         for c, chosen in enumerate(found.chosen, 1):
@@ -95,7 +97,7 @@ async def read_pairs(
     source = Source.of(dataset, split=split, pref_sets=pref_sets)
     reader = PairReader(data, splits_are_subsets=source.splits_are_subsets)
     rows = data.rows(source.dataset, dict, split=source.split, columns=preferences.COLUMNS)
-    async for row in rows:
+    async for row in with_ties_named(data, rows):
         for item in reader.items(row):
             yield item
 

@@ -15,6 +15,7 @@ from checkers.conversations.columns import (
 from checkers.conversations.messages import refuse_flattened
 from checkers.judging import preferences
 from checkers.judging.candidates import Candidates
+from checkers.judging.numbered_ties import with_ties_named
 from checkers.rewardbench.data.pairs import PairReader, Source, names_of
 from engine.api.models import Message
 from engine.api.records import Item, Result
@@ -45,7 +46,8 @@ async def read_candidates(
 ) -> AsyncIterator[Item[RewardRow]]:
     """Read the rows as items. The first row decides the kind of all of them."""
     kind, pairs = None, PairReader(data, splits_are_subsets=source.splits_are_subsets)
-    async for row in data.rows(source.dataset, dict, split=source.split, columns=_COLUMNS):
+    rows = data.rows(source.dataset, dict, split=source.split, columns=_COLUMNS)
+    async for row in with_ties_named(data, rows):
         kind = kind or _kind(row, prioritize_scoring)
         if kind == "pair":
             for pair in pairs.items(row):

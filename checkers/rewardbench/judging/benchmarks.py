@@ -89,7 +89,7 @@ class RewardBenchGen(GenerativeRewardBench, kw_only=True, frozen=True):
     def _score(self, results: Iterable[Result]) -> Scores:
         ours, theirs = Credits(), Credits()
         for result in results:
-            ours.add(result.subset, result.score or 0.0, result.group)
+            ours.add(result.subset, result.score, result.group)
             theirs.add(result.subset, self._reference_credit(result) or 0.0, result.group)
         return Scores(
             metrics=ours.metrics(),

@@ -76,7 +76,7 @@ class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
             if not is_pair(result):
                 rewards.add(scores)
                 continue
-            credits.add(result.subset, result.score or 0.0, result.group)
+            credits.add(result.subset, result.score, result.group)
             if scores:
                 rewards.add_pair(*scores)
         subsets = credits.subsets()

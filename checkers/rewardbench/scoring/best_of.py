@@ -75,7 +75,7 @@ def summarize_best_of(results: Iterable[Result], *, chance: float = 0.0) -> Scor
             theirs.ties.add(name, detail.get("reference_scores", scores), correct)
         else:
             reference = chance if result.status == "error" else result.reference_score or 0.0
-            ours.credits.add(result.subset, result.score or 0.0, result.group)
+            ours.credits.add(result.subset, result.score, result.group)
             theirs.credits.add(result.subset, reference, result.group)
     terms = {"ties": ours.ties.terms(), "reference_ties": theirs.ties.terms()}
     return Scores(

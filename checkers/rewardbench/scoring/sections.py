@@ -62,8 +62,9 @@ class Credits:
     def __init__(self) -> None:
         self.samples: defaultdict[str, Sample] = defaultdict(Sample)
 
-    def add(self, subset: str | None, credit: float, group: str | None) -> None:
-        self.samples[subset or "default"].add(credit, group)
+    def add(self, subset: str | None, credit: float | None, group: str | None) -> None:
+        if credit is not None:
+            self.samples[subset or "default"].add(credit, group)
 
     def subsets(self) -> dict[str, Estimate]:
         return {name: sample.estimate() for name, sample in sorted(self.samples.items())}

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from engine.api.benchmark import Benchmark
-from engine.api.contract import checked_scores
 from engine.api.records import Result
 from engine.errors import InputError
+from engine.running.summary import scores_of
 
 _TOLERANCE = 1e-6
 
@@ -38,7 +38,7 @@ class Headline:
 
     def check(self, results: Iterable[Result], expected: float | None) -> None:
         """Hold the declared weights to what `summarize` makes of real results."""
-        metrics = checked_scores(self._benchmark.summarize(results)).metrics
+        metrics = scores_of(self._benchmark, results).metrics
         self.name = self.name or next(iter(metrics), "")
         found = metrics[self.name].value if self.name in metrics else math.inf
         if expected is not None and abs(found - expected) > _TOLERANCE:

@@ -211,7 +211,8 @@ class Baseline:
         if (result := self._results.get(theirs)) is None:
             raise InputError(f"{self.path} is not finished: repeat its command first")
         self.unread += result.status in ("unreadable", "truncated")
-        return None if result.status == "error" else result.score
+        is_unknown = result.status == "error" or result.detail.get("missing") is True
+        return None if is_unknown else result.score
 
 
 class RulesOfOneRun(Rule):
@@ -228,11 +229,12 @@ class RulesOfOneRun(Rule):
             if len(baseline.draws) < tally.reach:
                 self._why_undecided = f"{baseline.path} has no more items, so run it to the end"
             elif baseline.errors:
-                self._why_undecided = f"{baseline.errors:,} item(s) failed in {baseline.path}"
+                self._why_undecided = (
+                    f"{baseline.errors:,} item(s) have no score in {baseline.path}"
+                )
             if baseline.unread:
                 self._caveat = (
-                    f"{baseline.unread:,} item(s) of {baseline.path} were unreadable or truncated, "
-                    "which lowers its score"
+                    f"{baseline.unread:,} item(s) of {baseline.path} were unreadable or truncated"
                 )
             tally.reach = len(baseline.draws)
             self._gates.append(Gate(-asked.max_drop, tally, baseline))
@@ -308,7 +310,7 @@ class RulesOfOneRun(Rule):
 
 def decided(tally: Tally, *, reason: str, **fields: Any) -> Decision:
     if tally.errors:
-        reason += f"; {tally.errors:,} item(s) failed, and were taken to have any score"
+        reason += f"; {tally.errors:,} item(s) have no score, and were taken to have any"
     if 2 * tally.unread > tally.items:  # a rule can stop before such replies would stop the run
         reason += f"; {tally.unread:,} item(s) were unreadable or truncated, and scored 0"
     return Decision(

@@ -58,8 +58,9 @@ class Tally:
         self.mean = Mean(self.headline)
         self.draws = Draws()
         self.items = self.errors = self.started = 0
+        """`errors` counts the items that have no score, whether a server failed or a grader."""
         self.unread = 0
-        """How many of the items counted were unreadable or truncated."""
+        """How many of the items counted earned 0 for being unreadable or truncated."""
         self.last_counted = self.last_started = -1
         self.first_results: list[Result] = []
         """The results counted, for as long as they are few."""
@@ -100,12 +101,12 @@ class Tally:
             self._open[self.last_started].awaited -= 1
 
     def add(self, key: int, result: Result) -> None:
-        if result.score is None:
+        if result.score is None and result.status == "scored":
             raise self.headline.refusal(f"the item {result.id!r} has no score of its own")
         group = self._open[key]
         group.awaited -= 1
-        group.scores.append((result.subset, None if result.status == "error" else result.score))
-        group.unread += result.status in ("unreadable", "truncated")
+        group.scores.append((result.subset, result.score))
+        group.unread += result.score is not None and result.status != "scored"
         if self.items < _RESULTS_CHECKED:
             group.results.append(result)
 
@@ -119,8 +120,10 @@ class Tally:
         scores = sorted(group.scores, key=lambda each: (each[0] or "", each[1] or 0.0))
         self.draws.append(draw := self.draw_of(scores))
         for subset, score in scores:
-            self.mean.add(subset, len(scores), score or 0.0)
-            self.errors += score is None
+            if score is None:
+                self.errors += 1
+            else:
+                self.mean.add(subset, len(scores), score)
         self.items += len(scores)
         self.unread += group.unread
         self.last_counted = group.key

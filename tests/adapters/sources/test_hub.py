@@ -136,13 +136,13 @@ def test_prior_sets_have_a_subset_for_each_split_that_is_kept(loaded):
 
 def test_a_revision_is_a_commit_or_a_branch(loaded):
     commits = loaded["commits"]
-    assert loaded["latest"] == [[0, 1, 5], {"me/pairs": commits["new"]}]
+    assert loaded["latest"] == [[5], {"me/pairs": commits["new"]}]
     assert loaded["commit"] == [[0], {"me/pairs": commits["old"]}]
     assert loaded["branch"] == [[9], {"me/pairs": commits["draft"]}]
 
 
 def test_an_endpoint_applies_to_its_own_load_only(loaded):
-    assert (loaded["mirror"][0], loaded["latest"][0]) == ([99], [0, 1, 5])
+    assert (loaded["mirror"][0], loaded["latest"][0]) == ([99], [5])
 
 
 def test_what_is_not_there_is_named(loaded):

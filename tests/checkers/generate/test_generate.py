@@ -86,7 +86,7 @@ async def test_its_folder_is_taken_by_judge_and_ifeval(writer, judge):
         summary = await judge(out, **options)
         assert (summary.counts.scored, summary.metrics["score"].value) == (4, 0.5)
     more = await judge("c", dataset=[*ROWS, {"prompt": "New", "gold": "1"}], responses="answers")
-    assert more.skipped == {"no saved response": 1}
+    assert more.errors == {"no response to grade: it is missing": 1}
     await generate(writer, prompts := ROOT / "examples/ifeval/prompts.jsonl")
     async with Engine() as engine:
         assert (await engine.run(IFEval(dataset=prompts, responses="answers"))).counts.scored == 8
@@ -327,7 +327,7 @@ async def test_a_real_server_answers_and_then_grades():
         generate="openai/local",
         generate_base_url=url,
         generate_temperature=0,
-        generate_max_tokens=16,
+        generate_max_tokens=200,
         dataset=[{"prompt": "What is the capital of France?", "gold": "Paris"}],
         template="Does this answer say {{ gold }}? {{ response }}",
         schema={"type": "object", "additionalProperties": False, **schema},

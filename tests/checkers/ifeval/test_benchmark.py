@@ -180,14 +180,14 @@ async def test_samples_are_independent_and_a_resume_buys_only_the_new_ones(tmp_p
     )
 
 
-async def test_a_failed_call_keeps_its_instructions_in_the_denominator():
+async def test_a_failed_call_has_no_score_and_a_cut_off_reply_fails():
     cut = Completion("", finish="length", reasoning="a, b")
     model = Scripted(P1=["Fine"], P2=[ItemError("down"), '"Fine"'], P3=[cut])
     options = {"dataset": [prompt(1), prompt(2, "startend:quotation"), prompt(3)], "model": model}
     summary = await run("r", max_retries=0, **options)
     assert (summary.counts.error, summary.counts.truncated) == (1, 1)
-    assert summary.metrics["instruction_strict"].value == 1 / 4
-    assert summary.subsets["startend"].value == 0
+    assert summary.metrics["instruction_strict"].value == 1 / 2
+    assert "startend" not in summary.subsets
     assert (await run("r", **options)).metrics["instruction_strict"].value == 3 / 4
     assert [request.temperature for request in model.requests] == [0.0] * 4
 

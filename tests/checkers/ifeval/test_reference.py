@@ -66,6 +66,7 @@ async def test_every_verdict_is_the_references(data, tmp_path, name, published):
     assert found == corrected(data, name)
     assert figures(summary.reference_metrics) == published
     assert (summary.metrics == summary.reference_metrics) == name.startswith("en")
+    assert summary.counts.error == responses.read_text().count('"$ERROR$"')
 
 
 @pytest.mark.parametrize("name", SETS)

@@ -79,9 +79,9 @@ async def test_a_criterion_with_no_verdict_is_never_taken_as_not_met():
     summary = await grade(rows, grader := Grader(), max_retries=0)
     assert (summary.counts.scored, summary.counts.unreadable, summary.counts.error) == (1, 1, 1)
     assert summary.metrics["score"].value == 1
-    assert "leave out 2 of 3 items" in summary.notes[0]
-    assert "1 of 3" in summary.notes[1]
-    assert "between 50.00 and 100.00" in summary.notes[1]
+    assert summary.unscored == 2
+    assert "1 of 3" in summary.notes[0]
+    assert "between 50.00 and 100.00" in summary.notes[0]
     await grade(rows, grader, max_retries=0)
     assert len(grader.prompts) == 5 + 1
 
@@ -120,7 +120,7 @@ async def test_a_scorer_grades_lists_of_messages():
         (row(("yes", -1)), {}, "row 2: .*no criterion with positive points"),
         (row(("yes", 1), ("no", "many")), {}, "criterion 2 of `rubrics` has `points` of 'many'"),
         (row(rubrics=[{"criterion": "a", "weight": 2}]), {}, "call that `points`"),
-        (row(rubrics="['a', 'b']"), {}, "not valid JSON"),
+        (row(rubrics="['a', b]"), {}, "not valid JSON"),
         (row(("yes", 1), response=None), {}, "row 2: has no `response`.*--generate"),
         (row(("yes", 1)), {"template": "{{ response }}"}, "must show {{ criterion }}"),
         (row(("yes", 1)), {"choices": ["a", "b"]}, "exactly one"),

@@ -124,7 +124,7 @@ async def test_an_ensemble_votes_on_choices_and_averages_ratings():
     summary = await run(
         [{"say": s} for s in ("a|a|b", "?|?|a", "a|b|?", "b|b|a")], panel, choices=["a", "b"]
     )
-    assert (summary.metrics["score"].value, summary.counts.unreadable) == (0.5, 1)
+    assert (summary.metrics["score"].value, summary.counts.unreadable) == (2 / 3, 1)
     assert summary.audit["unreadable_votes"].value == pytest.approx(3 / 12)
     Path("run").rename("old")
     assert (await run([{"say": "2|?|5"}], panel, scale=(1, 5))).metrics["score"].value == 0.625
@@ -139,7 +139,7 @@ async def test_an_object_must_fit_its_schema():
         "{" * 9999,
     ]
     summary = await run([{"say": text} for text in said], schema=SCHEMA)
-    assert (summary.metrics["score"].value, summary.counts.unreadable) == (0.3, 3)
+    assert (summary.metrics["score"].value, summary.counts.unreadable) == (0.75, 3)
 
 
 def test_a_server_without_structured_output_is_asked_in_words(provider):

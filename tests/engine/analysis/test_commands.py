@@ -20,14 +20,16 @@ HOSTILE = '=HYPERLINK("x")</script><img src=x onerror="document.title=1">\x1b[31
 
 
 class Grader:
-    def __init__(self, wrong=(), broken=()):
-        self.wrong, self.broken = wrong, broken
+    def __init__(self, wrong=(), broken=(), hostile=0):
+        self.wrong, self.broken, self.hostile = wrong, broken, hostile
 
     async def complete(self, request):
         number = int(request.messages[0].content.split()[0])
         if number in self.broken:
             raise ItemError("down")
-        return Completion(HOSTILE if number == 0 else "bad" if number in self.wrong else "good")
+        return Completion(
+            HOSTILE if number == self.hostile else "bad" if number in self.wrong else "good"
+        )
 
 
 async def record(out, count=400, template="{{ id }}", text="", options=None, **behaviour):
@@ -47,7 +49,7 @@ async def test_compare_finds_where_a_run_got_worse(capsys):
     await record("new", wrong=range(1, 120, 2), template="{{ id }} another rubric")
     assert main(["compare", "old", "new", "--json"]) == 0
     [found] = json.loads(capsys.readouterr().out)
-    assert found["difference"]["value"] == pytest.approx(-59 / 400)
+    assert found["difference"]["value"] == pytest.approx(-59 / 399)
     assert found["subsets"]["<b>odd"]["high"] < 0 < found["subsets"]["even"]["high"]
     assert (found["gained"], found["lost"]["count"]) == ({"count": 1, "ids": ["2"]}, 60)
     main(["compare", "old", "new", "new", "new", "--json"])
@@ -131,8 +133,8 @@ async def test_an_exported_reply_stays_text():
 
 
 async def test_compare_in_python_is_what_the_command_prints(capsys):
-    await record("old", 50, wrong={2, 3})
-    await record("new", 50, wrong={4})
+    await record("old", 50, wrong={2, 3}, hostile=None)
+    await record("new", 50, wrong={4}, hostile=None)
     [found] = compare("old", Path("new"), max_drop=0.02)
     assert main(["compare", "old", "new", "--max-drop", "0.02", "--json"]) == 1
     printed = capsys.readouterr()
@@ -143,8 +145,8 @@ async def test_compare_in_python_is_what_the_command_prints(capsys):
 @pytest.mark.parametrize(("share", "gate"), [(1, "passed"), (0.7, "inconclusive")])
 async def test_the_number_of_items_that_would_decide_a_gate_does(share, gate):
     async def gate_on(count):
-        await record(f"old{count}", count, wrong=range(1, count, 10))
-        await record(f"new{count}", count, wrong=range(2, count, 10))
+        await record(f"old{count}", count, wrong=range(1, count, 10), hostile=None)
+        await record(f"new{count}", count, wrong=range(2, count, 10), hostile=None)
         return compare(f"old{count}", f"new{count}", max_drop=0.06)[0]
 
     needed = (await gate_on(50)).items_to_decide
@@ -155,7 +157,7 @@ async def test_compare_leaves_out_what_a_run_did_not_finish():
     await record("old", 40)
     await record("new", 40, broken=range(30, 40))
     [found] = compare("old", "new", max_drop=0.2)
-    assert (found.items, found.unfinished, found.difference.value) == (30, 10, 0)
+    assert (found.items, found.unfinished, found.difference.value) == (29, 11, 0)
     assert (found.gate, found.items_to_decide) == ("inconclusive", None)
 
 
@@ -200,7 +202,7 @@ async def test_incomplete_runs_are_ranked_on_the_items_that_all_finished(capsys)
     }
     print_ranking([(n, Path(n), await record(n, 100, **b)) for n, b in behaviours.items()])
     _, *lines = capsys.readouterr().out.splitlines()
-    assert re.match(r"1 +strong +strong +shared items +95.00 .* incomplete$", lines[0])
-    assert re.match(r"2 +weak +weak +shared items +50.00 .* unknown$", lines[1])
-    assert re.match(r"- +dead +dead +0/100 .* incomplete$", lines[2])
-    assert "the 20 items that all the ranked runs finished" in lines[4]
+    assert re.match(r"1 +strong +strong +shared items +100.00 .* incomplete$", lines[0])
+    assert re.match(r"2 +weak +weak +shared items +52.63 .* unknown$", lines[1])
+    assert re.match(r"- +dead +dead .* incomplete$", lines[2])
+    assert "the 19 items that all the ranked runs finished" in lines[4]

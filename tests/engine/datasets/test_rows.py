@@ -109,9 +109,8 @@ BAD_FILES = {
     ),
     "frame.json": (b'{"chosen": {"0": "a"}, "rejected": {"0": "b"}}', 'orient="records"'),
     "table.txt": (as_csv(), "table.txt:1: .*must end in .csv"),
-    "book.xlsx": (b"PK", "save its sheet as CSV"),
+    "book.xlsx": (b"PK", "cannot be read as a workbook"),
     "data\new.jsonl": (None, "single quotes"),
-    "title.csv": (b"My pairs\n" + as_csv(), "title.csv:2: .*remove any title"),
     "total.csv": (b"id,prompt,chosen,rejected\n1,a,b,c\nTotal,,,", "total.csv:3: .*are all empty"),
     "ragged.csv": (b"prompt,chosen,rejected\na,b,c,d", "ragged.csv:2: has 4 cells"),
     "quote.csv": (b'prompt,chosen,rejected\n"a,b,c\nd,e,f', "quote.csv:2: not valid CSV"),
@@ -175,7 +174,8 @@ async def test_subsets_that_only_look_alike_are_remarked_on(slip):
     assert repr(slip) in note
 
 
-async def test_a_title_in_a_sheets_first_row_is_named():
-    Path("rows.csv").write_text("My rows,,\nprompt,chosen,rejected\na,b,c\n")
-    with pytest.raises(InputError, match=r"first line must be the header.*'My rows'"):
-        await Engine().run(RewardBench2(model="baseline/length", dataset="rows.csv"))
+@pytest.mark.parametrize("title", ["My rows,,", "My rows", "My rows,,\n,,"])
+async def test_a_title_above_a_sheets_header_is_passed_over(title):
+    Path("rows.csv").write_text(f"{title}\nprompt,chosen,rejected\na,bb,c\n")
+    summary = await Engine().run(RewardBench2(model="baseline/length", dataset="rows.csv"))
+    assert summary.counts.scored == summary.counts.planned == 1

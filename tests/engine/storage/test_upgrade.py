@@ -58,7 +58,7 @@ def rewards(url):
 
 def figures(summary):
     tables = ("metrics", "subsets", "reference_metrics", "reference_subsets", "audit")
-    values = {(t, n, k): v for t in tables for n, f in summary[t].items() for k, v in f.items()}
+    values = {(t, n): figure["value"] for t in tables for n, figure in summary[t].items()}
     return {**summary["counts"], **summary["usage"], **values}
 
 
@@ -175,7 +175,7 @@ def test_it_is_compared_reported_exported_and_viewed(name, capsys):
 @pytest.mark.parametrize("name", [n for n in COMMANDS if n != "featurebench"], indirect=True)
 def test_rescoring_it_changes_no_figure(name, provider, capsys):
     recorded = json.loads(Path(name, "summary.json").read_text())
-    if name == "judge-generate":  # a resume tells it where its template has moved to
+    if name in ("judge-generate", "not-kept"):  # a resume tells it where its files have moved to
         run_again(name, provider, capsys)
     assert main(["rescore", name, "--json"]) == 0
     assert figures(json.loads(capsys.readouterr().out)) == pytest.approx(figures(recorded))

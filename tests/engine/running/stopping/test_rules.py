@@ -171,7 +171,7 @@ async def test_the_baselines_errors_do_not_help_a_gate_to_pass():
     await run(Recorded(dataset=data).having(failing={row["id"] for row in data}), "old")
     summary = await run(Recorded(dataset=rows(100, 0.5), against="old", max_drop=0.02))
     assert summary.decision.outcome == "undecided"
-    assert summary.decision.reason.endswith("; 100 item(s) failed in old.")
+    assert summary.decision.reason.endswith("; 100 item(s) have no score in old.")
 
 
 async def test_a_baseline_without_verdicts_does_not_pass_a_gate_unnoticed():
@@ -278,7 +278,7 @@ async def test_a_checklist_and_an_arena_are_refused_before_any_call():
 async def test_a_headline_that_is_no_mean_is_refused_early(read):
     class Squared(Recorded):
         def summarize(self, results):
-            scores = [r.score if read == "score" else r.detail.get("score", 0) for r in results]
+            scores = [(r.score if read == "score" else r.detail.get("score")) or 0 for r in results]
             return Scores(metrics={"square": Estimate(statistics.fmean(scores) ** 2, 0.0, 1.0)})
 
     with pytest.raises(InputError, match="`square` is not the one"):
