@@ -33,7 +33,7 @@ from engine.api.sandbox import ContainerSpec
 from engine.api.stats import Sample
 from engine.core import Engine
 from engine.datasets.rows import Data
-from engine.errors import EngineError, InputError, ItemError, RunStopped
+from engine.errors import EngineError, InputError, ItemError, OverLimit, RunStopped
 from engine.rewards.function import RewardFunction
 from engine.running.run import Run
 from engine.running.scorer import Scorer
@@ -62,6 +62,7 @@ __all__ = [
     "Needs",
     "Option",
     "Outcome",
+    "OverLimit",
     "Ports",
     "Progress",
     "Provider",

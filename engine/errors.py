@@ -37,6 +37,10 @@ class NoResponse(ItemError):
         return message.startswith(cls._START)
 
 
+class OverLimit(ItemError):
+    """A call of `ports.compute` took too long or too much memory, and was ended."""
+
+
 class RunStopped(EngineError):
     """A key, quota, budget, disk or daemon gave out. What was finished is saved."""
 

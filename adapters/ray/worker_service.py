@@ -147,8 +147,11 @@ class _ViaDriver(Ports):
         found: Assessment = await self._driver.call("score", self._number, conversations)
         return found
 
-    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await declared(self._here.cpu, "compute=True").compute(function, *arguments)
+    async def compute(
+        self, function: Callable[..., T], *arguments: Any, timeout: float | None = None
+    ) -> T:
+        cpu = declared(self._here.cpu, "compute=True")
+        return await cpu.compute(function, *arguments, timeout=timeout)
 
     @property
     def sandbox(self) -> Sandbox:

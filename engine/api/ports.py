@@ -33,8 +33,14 @@ class Ports(ABC):
         """As `score`, with whatever else the model reports."""
 
     @abstractmethod
-    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
-        """Run a pure, CPU-bound function without holding up the event loop."""
+    async def compute(
+        self, function: Callable[..., T], *arguments: Any, timeout: float | None = None
+    ) -> T:
+        """Run a pure, CPU-bound function without holding up the event loop.
+
+        With a `timeout`, it runs in a worker process, and has that many seconds from its start
+        and 4 GiB of memory. Past either, the process is killed and this raises `OverLimit`.
+        """
 
     @property
     @abstractmethod

@@ -121,8 +121,11 @@ class ItemPorts(Ports):
         self._save(asked.key, name, "local", scores=found.scores, detail=found.detail)
         return found
 
-    async def compute(self, function: Callable[..., T], *arguments: Any) -> T:
-        return await declared(self._services.cpu, "compute=True").compute(function, *arguments)
+    async def compute(
+        self, function: Callable[..., T], *arguments: Any, timeout: float | None = None
+    ) -> T:
+        cpu = declared(self._services.cpu, "compute=True")
+        return await cpu.compute(function, *arguments, timeout=timeout)
 
     @property
     def sandbox(self) -> Sandbox:

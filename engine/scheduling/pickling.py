@@ -3,8 +3,8 @@
 import inspect
 import io
 import pickle
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Mapping
+from functools import _lru_cache_wrapper, cached_property, lru_cache
 from types import GetSetDescriptorType, MemberDescriptorType, new_class
 from typing import Any
 from uuid import uuid4
@@ -53,6 +53,8 @@ class _Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
             )
         if type(value) is cached_property:  # it holds a lock
             return cached_property, (value.func,), {"attrname": value.attrname}
+        if type(value) is _lru_cache_wrapper and _has_no_home(value):  # else it goes by its name
+            return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
 
@@ -70,7 +72,11 @@ class _Unpickler(pickle.Unpickler):
         return LeftBehind(name)
 
 
-def _has_no_home(kind: type) -> bool:
+def _cached(function: Callable[..., Any], settings: dict[str, Any]) -> Any:
+    return lru_cache(**settings)(function)
+
+
+def _has_no_home(kind: Any) -> bool:
     is_script = (
         kind.__module__ == "__main__"
         or kind.__module__ in cloudpickle.list_registry_pickle_by_value()

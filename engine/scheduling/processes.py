@@ -1,16 +1,13 @@
-"""Worker processes for CPU-bound calls, and both ends of the pipe to each.
+"""Worker processes for CPU-bound calls.
 
 They are fresh interpreters that are sent what to run, so unlike those of `multiprocessing` they
 never import the user's script.
 """
 
-import ctypes
 import os
 import signal
-import struct
 import sys
-import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
@@ -18,26 +15,24 @@ import anyio
 from anyio.abc import Process
 from anyio.streams.buffered import BufferedByteReceiveStream
 
-from engine.errors import ItemError, describe
-from engine.scheduling.pickling import pack, unpack
+from engine.errors import ItemError, OverLimit, describe
+from engine.scheduling import worker
+from engine.scheduling.worker import Answer, Answered, Job, Limited, NoProcess, dumps, loads
 
-Job = tuple[Callable[..., Any], tuple[Any, ...]]
-Answer = tuple[Any, Exception | None]
-Answered = tuple[list[Answer], float]
-"""A chunk's answers, and the CPU seconds that they took."""
-
-_LENGTH = struct.Struct("<Q")
-_WORKER = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import _serve; _serve()"
-_READY = b"\0ready\0"
-_PR_SET_PDEATHSIG = 1
+_WORKER = f"import sys; sys.path[:] = sys.argv[1:]; from {worker.__name__} import serve; serve()"
+_PIPE_ENDED = (anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedResourceError)
+_LONGEST_TIMEOUT = 86400.0 * 365
 
 
-class NoProcess(Exception):
-    """The work cannot be done in another process: it holds a lock, say, or none will start."""
-
-
-class WorkerDied(Exception):
+class WorkerDied(ItemError):
     pass
+
+
+class Packed:
+    """A function as it is now, pickled once for any number of calls. Raises `NoProcess`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function, self.pickled = function, dumps(function)
 
 
 class Worker:
@@ -45,35 +40,74 @@ class Worker:
 
     def __init__(self) -> None:
         self._process: Process | None = None
+        self._slots: dict[Packed, int] = {}
+
+    @property
+    def is_running(self) -> bool:
+        return self._process is not None and self._process.returncode is None
 
     async def call_all(self, jobs: list[Job]) -> Answered:
-        request = _dumps(jobs)
-        if self._process and self._process.returncode is not None:  # it was killed while idle
-            await self.reap()
-        process = self._process or await self._start()
-        assert process.stdin
-        try:
-            await process.stdin.send(_framed(request))
-            answered: Answered | NoProcess = _loads(await self._receive())
-        except (anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedResourceError):
-            await self.reap()
-            raise WorkerDied(f"a scoring process died with status {process.returncode}") from None
-        if isinstance(answered, NoProcess):
-            raise answered
+        await self._start()
+        answered: Answered = await self._ask(jobs)
         return answered
 
+    async def call_within(self, packed: Packed, arguments: tuple[Any, ...], timeout: float) -> Any:
+        """A process that has reached a limit is replaced, as the call may have left it unsound."""
+        await self._start()
+        if not (is_known := packed in self._slots) and len(self._slots) == worker.FUNCTIONS_KEPT:
+            self._slots.clear()
+        slot, pickled = self._slots.get(packed, len(self._slots)), packed.pickled
+        call = Limited(slot, None if is_known else pickled, arguments, timeout)
+        try:
+            value, error = _answer_in(await self._ask(call))
+        except TimeoutError:
+            raise OverLimit(f"it took over {timeout:g} s") from None
+        self._slots[packed] = slot
+        if isinstance(error, MemoryError):
+            await self.end()
+            raise OverLimit(f"it ran out of memory (the limit is {worker.MEMORY_LIMIT >> 30} GiB)")
+        if error is not None:
+            raise error
+        return value
+
     def kill(self) -> None:
+        """Whatever a function has started goes too."""
         if self._process:
-            with suppress(ProcessLookupError):
-                self._process.kill()
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    async def end(self) -> None:
+        self.kill()
+        await self.reap()
 
     async def reap(self) -> None:
         process, self._process = self._process, None
+        self._slots.clear()
         if process:
             with anyio.CancelScope(shield=True):
                 await process.aclose()
 
-    async def _start(self) -> Process:
+    async def _ask(self, request: object) -> Any:
+        process = self._process
+        assert process and process.stdin
+        try:
+            await process.stdin.send(worker.framed(dumps(request)))
+            header = await self._replies.receive_exactly(worker.LENGTH.size)
+            if header == worker.OUT_OF_TIME:
+                await self.end()
+                raise TimeoutError
+            reply = loads(await self._replies.receive_exactly(*worker.LENGTH.unpack(header)))
+        except _PIPE_ENDED:
+            await self.end()
+            raise WorkerDied(f"a scoring process died with status {process.returncode}") from None
+        if isinstance(reply, NoProcess):
+            raise reply
+        return reply
+
+    async def _start(self) -> None:
+        if self.is_running:
+            return
+        await self.reap()  # it may have been killed while idle, and its id given out again
         command = [sys.executable, "-c", _WORKER, *map(str, sys.path)]
         try:
             with anyio.CancelScope(shield=True):
@@ -81,16 +115,10 @@ class Worker:
                 process = await anyio.open_process(command, stderr=None, start_new_session=True)
             assert process.stdout
             self._process, self._replies = process, BufferedByteReceiveStream(process.stdout)
-            await self._replies.receive_until(_READY, 2**16)  # a start-up script may print
+            await self._replies.receive_until(worker.READY, 2**16)  # a start-up script may print
         except (OSError, anyio.IncompleteRead, anyio.DelimiterNotFound) as error:
-            self.kill()
-            await self.reap()
+            await self.end()
             raise NoProcess(f"none starts ({describe(error)})") from error
-        return process
-
-    async def _receive(self) -> bytes:
-        (length,) = _LENGTH.unpack(await self._replies.receive_exactly(_LENGTH.size))
-        return await self._replies.receive_exactly(length)
 
 
 class ProcessPool:
@@ -109,15 +137,25 @@ class ProcessPool:
             await self._free.acquire()
         if waiting.cancelled_caught:
             return None
-        worker = self._idle.pop()
+        async with self._lent() as lent:
+            return await lent.call_all(jobs)
+
+    async def call_within(self, packed: Packed, arguments: tuple[Any, ...], timeout: float) -> Any:
+        """Each such call travels alone, so that none waits behind one that hangs."""
+        await self._free.acquire()
+        async with self._lent() as lent:
+            return await lent.call_within(packed, arguments, min(timeout, _LONGEST_TIMEOUT))
+
+    @asynccontextmanager
+    async def _lent(self) -> AsyncIterator[Worker]:
+        lent = self._idle.pop()
         try:
-            return await worker.call_all(jobs)
+            yield lent
         except anyio.get_cancelled_exc_class():
-            worker.kill()  # it may be in a call that never returns
-            await worker.reap()
+            await lent.end()  # it may be in a call that never returns
             raise
         finally:
-            self._idle.append(worker)
+            self._idle.append(lent)
             self._free.release()
 
 
@@ -127,63 +165,16 @@ async def open_process_pool() -> AsyncIterator[ProcessPool]:
     try:
         yield pool
     finally:
-        for worker in pool.workers:
-            worker.kill()
-        for worker in pool.workers:
-            await worker.reap()
+        for each in pool.workers:
+            if each.is_running:
+                each.kill()
+        for each in pool.workers:
+            await each.reap()
 
 
-def _serve() -> None:
-    """The worker's main loop. It ends when its pipe closes, so also when its owner is killed."""
-    if sys.platform == "linux":  # die with the owner, even during a call that never returns
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    requests = os.fdopen(os.dup(0), "rb")
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a function must not read the requests
-    with suppress(BrokenPipeError), os.fdopen(os.dup(1), "wb") as replies:
-        os.dup2(2, 1)  # what a function prints must not be taken for a reply
-        replies.write(_READY)
-        replies.flush()
-        while header := requests.read(_LENGTH.size):
-            reply = _reply_to(requests.read(*_LENGTH.unpack(header)))
-            sys.stdout.flush()
-            replies.write(_framed(reply))
-            replies.flush()
-
-
-def _reply_to(request: bytes) -> bytes:
+def _answer_in(reply: bytes) -> Answer:
     try:
-        return _dumps(answer_all(_loads(request)))
+        answer: Answer = loads(reply)
     except NoProcess as reason:
-        return _dumps(reason)
-
-
-def answer_all(jobs: Iterable[Job]) -> Answered:
-    started = time.thread_time()
-    answers: list[Answer] = []
-    for function, arguments in jobs:
-        try:
-            answers.append((function(*arguments), None))
-        except Exception as error:  # noqa: BLE001 - raised in the caller
-            answers.append((None, error))
-        except SystemExit as error:
-            answers.append((None, ItemError(f"scoring called sys.exit({error.code!r})")))
-    return answers, time.thread_time() - started
-
-
-def _framed(message: bytes) -> bytes:
-    return _LENGTH.pack(len(message)) + message
-
-
-def _dumps(value: object) -> bytes:
-    """Pickle by value the functions and classes that a worker could not import."""
-    try:
-        return pack(value)
-    except Exception as error:  # an object's own hooks can raise anything
-        raise NoProcess(describe(error)) from error
-
-
-def _loads(message: bytes) -> Any:
-    try:
-        return unpack(message)
-    except Exception as error:
-        raise NoProcess(describe(error)) from error
+        return worker.stays_behind(reason)
+    return answer

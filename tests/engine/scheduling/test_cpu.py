@@ -1,5 +1,7 @@
 import asyncio
+import functools
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,7 +12,7 @@ from pathlib import Path
 import anyio
 import pytest
 
-from engine import ItemError
+from engine import ItemError, OverLimit
 from engine.tasks import gather
 from tests.engine.running.test_resources import until
 from tests.support import ROOT, wait_until
@@ -124,6 +126,82 @@ async def test_cancelling_ends_a_worker_in_the_middle_of_a_call(tmp_path):
     with pytest.raises(asyncio.CancelledError):
         await task
     assert not is_running(note.read_text())
+
+
+async def test_a_call_past_its_limits_fails_alone_and_its_process_is_replaced():
+    def work(kind):
+        signal.alarm(0)  # as Math-Verify does
+        if kind == "spin":
+            re.match("(a+)+b", "a" * 99)
+        if kind == "sleep":
+            with subprocess.Popen(["sleep", "600"]) as child:
+                Path(note).write_text(str(child.pid))
+        if kind == "crash":
+            os._exit(1)
+        return len(bytearray(5 * 2**30)) if kind == "memory" else kind
+
+    async def attempt(kind):
+        try:
+            return await pool.compute(work, kind, timeout=1)
+        except ItemError as error:
+            return isinstance(error, OverLimit), str(error)
+
+    note = Path("child").absolute()
+    async with open_cpu_pool(1) as pool:
+        found = await gather(map(attempt, ["spin", "sleep", 1, "memory", "crash", 2]))
+    assert found == [
+        *[(True, "it took over 1 s")] * 2,
+        1,
+        (True, "it ran out of memory (the limit is 4 GiB)"),
+        (False, "a scoring process died with status 1"),
+        2,
+    ]
+    wait_until(lambda: not is_running(note.read_text()))
+
+
+async def test_a_limit_leaves_out_the_queue_the_loading_and_a_busy_loop():
+    class SlowToLoad:
+        def __reduce__(self):
+            return lambda: time.sleep(1.1) or time.sleep, ()
+
+    async def block():
+        await anyio.sleep(0.05)
+        time.sleep(1.1)
+
+    nap = SlowToLoad()
+    async with open_cpu_pool(1) as pool:
+        calls = [pool.compute(nap, 0.1, timeout=1) for _ in range(4 * len(pool._processes.workers))]
+        assert set(await gather(calls)) == {None}
+        assert await gather([pool.compute(nap, 0.1, timeout=1), block()]) == [None, None]
+
+
+async def test_a_function_with_a_limit_stays_warm_in_its_process():
+    @functools.lru_cache
+    def first_pid():
+        return os.getpid()
+
+    def count():
+        seen.append(first_pid())
+        return seen
+
+    seen = []
+    async with open_cpu_pool(1) as pool:
+        [pid] = await pool.compute(count, timeout=60)
+        assert pid != os.getpid()
+        assert await pool.compute(count, timeout=60) == [pid, pid]
+        for number in range(70):  # more than are kept
+            assert await pool.compute(lambda n=number: n, timeout=60) == number
+        with pytest.raises(ItemError, match="cannot leave its scoring process"):
+            await pool.compute(lambda: threading.Lock(), timeout=60)
+
+
+async def test_a_limit_holds_for_a_function_that_cannot_travel(caplog):
+    released = threading.Event()
+    async with open_cpu_pool(1) as pool:
+        with pytest.raises(OverLimit):
+            await pool.compute(lambda: released.wait(), timeout=0.1)
+        assert await pool.compute(lambda: released.set() or 1, timeout=60) == 1
+    assert caplog.text.count("cannot be killed") == 1
 
 
 STUCK = """
