@@ -6,7 +6,7 @@ The names below are the public interface. The modules that define them are inter
 from engine.analysis.compare import compare
 from engine.api.benchmark import Benchmark, CommandLine, FinishedRun, Needs, Responder, Weighting
 from engine.api.chat_benchmark import ChatBenchmark
-from engine.api.descriptions import Description, Text, Vote
+from engine.api.descriptions import Description, RunDescription, Table, Text, Vote
 from engine.api.models import (
     ChatModel,
     ChatRequest,
@@ -71,11 +71,13 @@ __all__ = [
     "RewardFunction",
     "RewardModel",
     "Run",
+    "RunDescription",
     "RunStopped",
     "Sample",
     "Scorer",
     "Scores",
     "Summary",
+    "Table",
     "Text",
     "Usage",
     "Vote",

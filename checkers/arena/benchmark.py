@@ -21,11 +21,11 @@ from checkers.judging.template import system_message
 from checkers.responses.layouts import MISSING, Response
 from checkers.responses.source import Responses
 from engine.api.benchmark import STOPPING_OPTIONS, CommandLine, Needs, Weighting
-from engine.api.descriptions import Description
+from engine.api.descriptions import Description, RunDescription
 from engine.api.models import ChatRequest, Completion, Message
 from engine.api.options import Option
 from engine.api.ports import Ports
-from engine.api.records import Item, Outcome, Result, Scores
+from engine.api.records import Item, Outcome, Result, Scores, Summary
 from engine.datasets.rows import Data, Dataset
 from engine.digests import digest
 from engine.errors import InputError, NoResponse, unknown
@@ -161,6 +161,10 @@ class Arena(Panel, kw_only=True, frozen=True):
     @classmethod
     def describe_result(cls, result: Result, data: Any) -> Description:
         return descriptions.describe(result, data)
+
+    @classmethod
+    def describe_run(cls, summary: Summary) -> RunDescription:
+        return descriptions.describe_run(summary)
 
     @classmethod
     def subsets_of(cls, result: Result) -> Mapping[str, float | None]:

@@ -14,6 +14,7 @@ from checkers.featurebench.review import review_files
 from checkers.featurebench.tasks import TESTBED, Task
 from checkers.featurebench.testbed import Testbed, lifetime
 from checkers.featurebench.trials import Trials
+from checkers.featurebench.verdicts import failures_in
 from engine.api.records import Artefacts, Item, Outcome
 from engine.api.sandbox import ContainerSpec, ImageSandbox
 from engine.errors import ItemError
@@ -155,6 +156,7 @@ class Attempt:
                 "reason": verdict.reason if needs_no_log else f"{verdict.reason}; see {log}",
                 "log": log,
                 "pass_rate": verdict.pass_rate,
+                "failed_tests": failures_in(graded.runs),
                 "solution_kept": graded.solution_kept,
                 "machinery": list(map(encodable, machinery)),
                 **_for_top_report(report),

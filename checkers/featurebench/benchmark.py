@@ -9,7 +9,7 @@ from typing import Annotated, Any, cast
 from msgspec import Meta
 from msgspec.structs import replace
 
-from checkers.featurebench import metrics, reports, validation
+from checkers.featurebench import descriptions, metrics, reports, validation
 from checkers.featurebench.attempt import Attempt, Caps, Submission
 from checkers.featurebench.original import Originals
 from checkers.featurebench.predictions import (
@@ -21,7 +21,7 @@ from checkers.featurebench.predictions import (
 )
 from checkers.featurebench.tasks import TaskRow, check_id, level_of, read_task, size_in_bytes
 from engine.api.benchmark import Benchmark, CommandLine, FinishedRun, Needs
-from engine.api.descriptions import Description, describe_plainly
+from engine.api.descriptions import Description
 from engine.api.options import Count, NotNegative, Option, Positive
 from engine.api.ports import Ports
 from engine.api.records import Item, Outcome, Result, Scores
@@ -151,11 +151,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
 
     @classmethod
     def describe_result(cls, result: Result, data: Any) -> Description:
-        fields = data and {**data["task"], **data}
-        return replace(
-            describe_plainly(result, fields, hidden=("task",)),
-            verdict=result.detail.get("outcome") if result.status == "scored" else None,
-        )
+        return descriptions.describe(result, data)
 
     @cached_property
     def _originals(self) -> Originals:

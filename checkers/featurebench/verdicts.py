@@ -87,6 +87,16 @@ def cause_of_failure(run: FileRun, failed: Sequence[str] | None = None) -> str:
     return f"{run.file}{subject}{message and ': '}{message}{_and_others(failed)}"
 
 
+def failures_in(runs: Iterable[FileRun]) -> list[tuple[str, str]]:
+    """Each test that failed, with its message."""
+    return [
+        (f"{run.file}: {_name(test)}", encodable(case.message))
+        for run in runs
+        for test, case in (run.cases or {}).items()
+        if case.status == "failed"
+    ]
+
+
 def some(names: Iterable[str]) -> str:
     listed = list(map(_name, names))
     more = f" and {len(listed) - _MOST_NAMED} more" if len(listed) > _MOST_NAMED else ""

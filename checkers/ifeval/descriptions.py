@@ -16,6 +16,7 @@ def describe(result: Result, data: Any) -> Description:
     return Description(
         mark=mark_of(result),
         verdict=verdict if result.status == "scored" else None,
+        outcome="",
         reply=detail.get("response") or "",
         explanation="; ".join(filter(None, detail.get("reasons", ()))),
         inputs=chain(

@@ -16,11 +16,11 @@ from checkers.judging.panel import ask_until_settled, why_undecided
 from checkers.judging.verdicts import Scale
 from checkers.responses.source import Responses
 from engine.api.benchmark import FinishedRun, Needs, Weighting
-from engine.api.descriptions import Description
+from engine.api.descriptions import Description, RunDescription
 from engine.api.models import Message
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
-from engine.api.records import Item, Outcome, Result, Scores
+from engine.api.records import Item, Outcome, Result, Scores, Summary
 from engine.datasets.rows import Data, Dataset
 from engine.errors import InputError, ItemError
 from engine.tasks import gather
@@ -191,6 +191,10 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
     @classmethod
     def describe_result(cls, result: Result, data: Any) -> Description:
         return descriptions.describe(result, data)
+
+    @classmethod
+    def describe_run(cls, summary: Summary) -> RunDescription:
+        return descriptions.describe_run(summary)
 
     def reward_row(self, row: dict[str, Any]) -> dict[str, Any]:
         if self._sources.adds_responses:

@@ -1,13 +1,23 @@
-"""Describes a rubric's verdict on one row."""
+"""Describes a rubric's verdict on one row, and what labels add to a run."""
 
 import math
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
 
-from checkers.judging.descriptions import OF_VOTES, replies_of, vote_of
-from engine.api.descriptions import Description, Mark, Text, inputs_in, mark_of, texts_in, texts_of
-from engine.api.records import Result
+from checkers.judging.descriptions import OF_VOTES, is_lost, replies_of, vote_of
+from engine.analysis.figures import interval, points
+from engine.api.descriptions import (
+    Description,
+    Mark,
+    RunDescription,
+    Text,
+    inputs_in,
+    mark_of,
+    texts_in,
+    texts_of,
+)
+from engine.api.records import Result, Summary
 
 Fields = Mapping[str, Any]
 
@@ -20,8 +30,8 @@ def describe(result: Result, data: Any) -> Description:
     reply = replies_of(vote for _, vote in votes) if votes else detail.get("response") or ""
     lost = [each["criterion"] for each in criteria if is_scored and _is_in_favour(each) is False]
     explanation = f"Lost points on: {'; '.join(lost)}" if lost else ""
-    if _agrees_with_label(result) is False:
-        explanation = f"Against the label ({result.metadata['label']}): {reply}"
+    if (label := result.metadata.get("label")) is not None and _agrees_with_label(result) is False:
+        explanation = f"The judge said {detail['verdict']}, and the label is {label}."
     return Description(
         mark=_mark(result),
         verdict=detail.get("verdict") if is_scored else None,
@@ -29,14 +39,22 @@ def describe(result: Result, data: Any) -> Description:
         explanation=explanation,
         inputs=chain(inputs_in(data, ("criteria", "credit", "saved")), _saved_response(data)),
         findings=chain(
-            texts_of("label", result.metadata.get("label")),
+            texts_of("label", label),
             map(_criterion, criteria),
             texts_in(detail, OF_VOTES),
         ),
         votes=(vote_of(vote, *texts_of("about", about), about=about) for about, vote in votes),
-        is_split=len({str(vote.get("verdict")) for vote in detail.get("votes", ())}) > 1,
+        is_split=len({str(v["verdict"]) for v in detail.get("votes", ()) if not is_lost(v)}) > 1,
+        has_lost_votes=any(is_lost(vote) for _, vote in votes),
         columns=dict(_columns(result, data)),
     )
+
+
+def describe_run(summary: Summary) -> RunDescription:
+    if not (corrected := summary.metrics.get("corrected_score")):
+        return RunDescription()
+    figure = f"{points(corrected.value)} ({interval(corrected)})"
+    return RunDescription(remarks=[f"Corrected by your labels, the score is {figure}."])
 
 
 def _mark(result: Result) -> Mark | None:

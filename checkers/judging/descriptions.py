@@ -14,6 +14,7 @@ from engine.api.descriptions import (
     as_text,
     describe_plainly,
     inputs_in,
+    mark_of,
 )
 from engine.api.records import Result
 
@@ -33,15 +34,26 @@ def describe_candidates(result: Result, data: Any) -> Description:
         votes += [(f"answer {number}", vote) for vote in of_answer]
     if result.status == "scored" and result.score is not None:
         verdict = "chosen" if result.score == 1 else "split" if result.score else "rejected"
+    picks = [_pick(vote, detail) for vote in detail.get("votes", ()) if not is_lost(vote)]
+    has_lost_votes = any(is_lost(vote) for _, vote in votes)
+    # It is short of full credit only for the lost votes, and the judge was never wrong.
+    is_unproven = has_lost_votes and verdict == "split" and set(picks) == {0}
     return replace(
         describe_plainly(result, None, (*OF_VOTES, "num_correct")),
+        mark=None if is_unproven else mark_of(result),
         verdict=verdict,
+        outcome="right where read" if is_unproven else None if verdict == "split" else "",
         reply=replies_of(vote for _, vote in votes),
         inputs=chain(inputs_in(data, _NOT_FOR_READERS), _answers(data)),
         votes=(_on_candidates(about, vote, detail) for about, vote in votes),
-        is_split=len({str(_pick(vote, detail)) for vote in detail.get("votes", ())}) > 1,
+        is_split=len(set(map(str, picks))) > 1,
+        has_lost_votes=has_lost_votes,
         columns={"rewards": detail["scores"]} if "scores" in detail else {},
     )
+
+
+def is_lost(vote: Fields) -> bool:
+    return vote.get("verdict", vote.get("rating")) is None
 
 
 def replies_of(votes: Iterable[Fields]) -> str:
@@ -85,4 +97,4 @@ def _answers(data: Any) -> Iterator[Text]:
         if data.get("kind", "pair") == "pair":
             is_right = number < data.get("num_correct", 1)
             label += " (right)" if is_right else " (wrong)"
-        yield Text(label, answer, is_right)
+        yield Text(label, answer, is_right, is_candidate=True)

@@ -69,6 +69,8 @@ def audit_of(summary: Summary) -> Audit:
         audit.answer = f"The judge {listed(audit.biases, most=5)}."
     elif not audit.is_tested:
         audit.answer = "No test of bias applies."
+    elif any(each.name == "picks_longest" and each.bias is None for each in audit.figures):
+        audit.answer = "No sign of bias by position. These items cannot test for bias by length."
     if (lost := summary.audit.get("unreadable_votes")) and lost.value:
         audit.answer += f" {100 * lost.value:.1f}% of the votes were lost."
     return audit
@@ -86,7 +88,7 @@ def _explained(name: str, summary: Summary) -> Audited:
     if slot := _SLOT.fullmatch(name):
         fair, subject = 1 / int(slot[2]), f"position {slot[1]}"
         meaning = f"How often the judge picks the answer in position {slot[1]}, out of {slot[2]}"
-        if "sways" not in summary.detail:  # there are no right answers, as in an arena
+        if "sways" not in summary.detail:  # with no right answers, only the share itself can tell
             sway = _beyond(fair, figure, widening(len([*filter(_SLOT.match, summary.audit)])))
     if sway is None:
         return Audited(name, meaning, figure, fair, "These items cannot show whether that is bias.")

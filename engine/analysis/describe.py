@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
+from engine.analysis.cells import Said
 from engine.analysis.items import Kind, description_of, name_of
 from engine.analysis.kept import Asked, Kept
-from engine.api.descriptions import Text, Vote, as_text, is_question, texts_of
+from engine.api.descriptions import Description, Text, Vote, as_text, is_question, texts_of
 from engine.api.models import Completion
 from engine.api.records import Result
 
-_LONGEST_OTHER_COLUMN = 200
+_LONGEST_TITLE = _LONGEST_OTHER_COLUMN = 200
 _SHORTEST_REPEAT = 8
 
 
@@ -26,7 +27,9 @@ class Exchange(Struct, omit_defaults=True):
 class Described(Struct, kw_only=True):
     name: str
     subset: str | None
-    outcome: str
+    title: str
+    said: Said
+    explanation: str
     score: float | None
     verdict: str | None
     inputs: list[Text]
@@ -34,18 +37,32 @@ class Described(Struct, kw_only=True):
     findings: list[Text]
     exchanges: list[Exchange]
 
+    def lines(self) -> Iterator[str]:
+        """All that the report shows of the item, for a search."""
+        calls = self.exchanges
+        texts = [*self.inputs, *self.findings]
+        texts += [text for call in calls for text in (*call.notes, *call.prompt, *call.reply)]
+        parts = [self.name, self.subset or "", self.title, self.said.words, self.said.more]
+        parts += [self.explanation, *(call.model for call in calls)]
+        parts += [part for text in texts for part in (text.label, text.text)]
+        return (line for part in parts for line in part.split("\n"))
+
 
 def describe(kind: Kind, result: Result, kept: Kept) -> Described:
     said = description_of(kind, result, kept.data)
     inputs, exchanges = list(said.inputs), list(_exchanges(list(said.votes), kept))
+    title = _title(said, inputs)
     inputs += _other_columns(kept, inputs)
     shown = {text.text for text in inputs} | {t.text for each in exchanges for t in each.reply}
+    shown.add(said.explanation)
     error = [Text("error", result.error, is_good=False)] if result.error else []
     findings = (t for t in said.findings if t.text not in shown or len(t.text) < _SHORTEST_REPEAT)
     return Described(
         name=name_of(result),
         subset=result.subset,
-        outcome=said.mark or result.status,
+        title=title,
+        said=Said.of(result, said),
+        explanation=said.explanation,
         score=result.score if result.status == "scored" else None,
         verdict=None if said.verdict is None else as_text(said.verdict),
         inputs=inputs,
@@ -55,11 +72,12 @@ def describe(kind: Kind, result: Result, kept: Kept) -> Described:
     )
 
 
-def question_of(kind: Kind, result: Result, kept: Kept) -> str:
-    """The text by which a reader would know the item."""
-    texts = list(description_of(kind, result, kept.data).inputs)
-    asked = [text for text in texts if is_question(text.label)]
-    return asked[-1].text if asked else max((text.text for text in texts), key=len, default="")
+def _title(said: Description, inputs: list[Text]) -> str:
+    """The opening of the text by which a reader would know the item."""
+    asked = [text.text for text in inputs if is_question(text.label)]
+    text = said.title or max(asked[-1:] or [text.text for text in inputs], key=len, default="")
+    line = " ".join(text[: 2 * _LONGEST_TITLE].split())
+    return line if len(line) <= _LONGEST_TITLE else f"{line[:_LONGEST_TITLE]}…"
 
 
 def _other_columns(kept: Kept, inputs: list[Text]) -> list[Text]:

@@ -27,8 +27,7 @@ def share_counted_as_zero(summary: Summary) -> float:
     """The share of items that count as 0 only because they were not scored."""
     counts = summary.counts
     missing = counts.planned - counts.scored - summary.unscored
-    is_left_out = summary.detail.get("unscored") == "left out"
-    return missing / counts.planned if missing and not is_left_out else 0.0
+    return missing / counts.planned if missing else 0.0
 
 
 def points(fraction: float) -> str:

@@ -6,8 +6,9 @@ from typing import Any
 from engine import plugins
 from engine.api.benchmark import Benchmark
 from engine.api.descriptions import Description, as_text
-from engine.api.records import ItemHeader, Result
+from engine.api.records import ItemHeader, Result, Summary
 from engine.errors import InputError, describe
+from engine.storage.folder import SavedRun
 from engine.storage.manifest import Manifest
 
 UNFINISHED = ("error", "not_run")
@@ -25,11 +26,23 @@ def kind_of(manifest: Manifest) -> Kind:
     if manifest.benchmark in named_by_user:
         return named_by_user[manifest.benchmark]
     name = manifest.extends or (manifest.source is None and manifest.benchmark)
-    if name and name in plugins.names("benchmarks"):
+    return installed_kind(name) if name else Benchmark
+
+
+def installed_kind(name: str) -> Kind:
+    if name in plugins.names("benchmarks"):
         with suppress(InputError):
             kind: Kind = plugins.load("benchmarks", name)
             return kind
     return Benchmark
+
+
+def summary_of(run: SavedRun) -> Summary | None:
+    """The run's summary, or `None` while it is going or after it was killed."""
+    try:
+        return run.summary()
+    except InputError:
+        return None
 
 
 def description_of(kind: Kind, result: Result, data: Any = None) -> Description:
@@ -45,26 +58,26 @@ def name_of(item: ItemHeader) -> str:
     return f"{item.id}#{item.attempt}" if item.attempt > 1 else item.id
 
 
-def has_failed(result: Result) -> bool:
-    """Whether the item was evaluated, and earned less than full credit."""
-    if result.score is None:
-        return result.status not in ("scored", "not_run")
-    return result.score < 1
+def spellings_of(item: ItemHeader) -> list[str]:
+    """A row's own id may follow its subset, and come before the name of one of its items."""
+    ids = [item.id, item.id.removeprefix(f"{item.subset}/")]
+    if item.group and "/" in ids[1]:
+        ids += [name.rpartition("/")[0] for name in ids]
+    return list(dict.fromkeys(name + end for name in ids for end in ("", f"#{item.attempt}")))
 
 
 def detail_text(result: Result) -> str:
     return as_text(result.detail) if result.detail else ""
 
 
-def excerpt(kind: Kind, result: Result, length: int) -> str:
+def excerpt(result: Result, said: Description, length: int) -> str:
     """A result's most telling text as one line, with its end, where a verdict would stand.
 
-    An error or a reason may exceed `length`, as its cause is often in the middle.
+    An error or an explanation may exceed `length`, as its cause is often in the middle.
     """
-    said = description_of(kind, result)
-    text = result.error or said.explanation or said.reply.strip()
-    if text and text in (result.error, result.detail.get("reason")):
+    if text := result.error or said.explanation:
         length = _LONGEST_CAUSE
+    text = text or said.reply.strip()
     text = text or ("The reply is empty." if any(said.votes) else detail_text(result))
     line = " ".join(text.split())
     if len(line) <= length:

@@ -1,168 +1,168 @@
-"""The report: its data, and the page that shows it, as one file or for `engine view`."""
+"""The data that the report's page shows, as one file's content or as replies for `engine view`."""
 
-import base64
-import hashlib
-import json
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
-from functools import cache
-from importlib.resources import files
 from itertools import chain, zip_longest
 from pathlib import Path
-from string import Template
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from engine.analysis.describe import Described, describe, question_of
-from engine.analysis.grid import ABSENT, Cell, Column, Grid, records
-from engine.analysis.items import excerpt, name_of
-from engine.analysis.kept import Inputs, ItemReader, Kept
+from engine.analysis.cells import WORDS, Cell, Said
+from engine.analysis.describe import Described
+from engine.analysis.grid import ABSENT, Column, Grid, places_of
+from engine.analysis.items import description_of, excerpt, name_of, spellings_of
 from engine.analysis.overview import Overview, overview_of
-from engine.api.records import ItemHeader
-from engine.storage.folder import SavedRun
-from engine.storage.lookup import lines_with
+from engine.analysis.reading import Describe, Reader
+from engine.analysis.search import Found, Search
 
 _ITEM_BYTES = 12_000_000
 _MOST_ITEMS = 10_000
+_MOST_SEARCHES = 4
 _SHORTEST_SHARED = 40
-_QUESTION, _EXCERPT = 200, 110
-_SCRIPTS = ("dom.js", "sources.js", "overview.js", "items.js", "main.js")
+_EXCERPT = 110
+_TASK_DIGITS = 6
+
+Filters = tuple[tuple[str, tuple[str, ...]], ...]
+"""The filters that let an item through: as a whole, under an empty name, and in each subset."""
 
 
 class Snapshot(Struct):
     overview: Overview
-    cells: list[Cell]
+    outcomes: dict[str, str]
+    """The words for each outcome that occurs."""
+    kinds: list[Filters]
     columns: list[list[int]]
-    """For each run, the number of each item's cell."""
+    """For each run, the number of each item's kind. That of an item which it lacks is 0."""
+    disputed: list[int]
     is_reading: bool
     is_live: bool
 
 
-class Listed(Struct, array_like=True):
+class Address(Struct, array_like=True):
+    """Unlike its place, this stays with an item when the runs change."""
+
+    name: str
+    task: str
+    """It tells apart the items of different data sets that have the same id."""
+
+
+class Listed(Struct):
     """An item as the page lists it."""
 
     place: int
-    name: str
-    question: str
-    excerpts: list[str]
+    address: Address
+    title: str
+    runs: list[tuple[Said, str] | None]
+    """What happened in each, with an excerpt."""
+
+
+class Opened(Struct):
+    place: int
+    runs: list[Described | None]
 
 
 class Report:
     """Reads some runs, and serves the page's requests. It is for one thread at a time."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
-        with ExitStack() as self._open:
-            runs = [self._open.enter_context(SavedRun(path)) for path in paths]
-            self._grid = self._open.enter_context(closing(Grid(runs)))
-            self._inputs: dict[int, Inputs] = {}
-            self._overview: tuple[list[int], Overview] | None = None
-            self._open = self._open.pop_all()
+        self._open = ExitStack()
+        self._grid = self._open.enter_context(Grid(paths))
+        self._reader = self._open.enter_context(closing(Reader(self._grid)))
+        self._searches: dict[str, Search] = {}
 
     def close(self) -> None:
+        for search in self._searches.values():
+            search.close()
         self._open.close()
 
-    def snapshot(self, seconds: float = math.inf) -> Snapshot:
-        """Read the results that are new, for about that long at most."""
-        grid = self._grid
-        is_read = grid.read(seconds)
-        progress = [is_read, *(column.read_up_to for column in grid.columns)]
-        if not self._overview or self._overview[0] != progress:
-            self._overview = progress, overview_of(grid, is_read=is_read)
-        columns = [column.cells.tolist() for column in grid.columns]
-        is_live = any(column.summary is None for column in grid.columns)
-        return Snapshot(self._overview[1], grid.cells, columns, not is_read, is_live)
+    def read(self, seconds: float = math.inf) -> int:
+        """Take in new results, for about that long at most. Returns a number that grows if so."""
+        self._grid.read(seconds)
+        return self._grid.is_read + sum(column.read_up_to for column in self._grid.columns)
+
+    def snapshot(self) -> Snapshot:
+        grid, kinds = self._grid, dict[Filters, int]({(): ABSENT})
+        numbers = [ABSENT, *(kinds.setdefault(_filters(c), len(kinds)) for c in grid.cells[1:])]
+        occurring = {name for kind in kinds for _, filters in kind for name in filters}
+        return Snapshot(
+            overview_of(grid),
+            {outcome: words for outcome, words in WORDS.items() if outcome in occurring},
+            list(kinds),
+            [list(map(numbers.__getitem__, column.cells)) for column in grid.columns],
+            places_of(grid.disputed()) if len(grid.columns) > 1 else [],
+            is_reading=not grid.is_read,
+            is_live=any(column.summary is None for column in grid.columns),
+        )
 
     def listed(self, places: Sequence[int]) -> list[Listed]:
         return [self._listed(place) for place in places if 0 <= place < len(self._grid)]
 
-    def item(self, place: int) -> list[Described | None]:
-        """The item as each run has it."""
-        if not 0 <= place < len(self._grid):
-            return []
-        with ExitStack() as stack:
-            return self._described(place, self._readers([place], stack))
+    def item(self, name: str, task: str = "") -> Opened | None:
+        for place in self._reader.known_as(name):
+            if (address := self._address(place)).name == name and address.task.startswith(task):
+                with self._reader.in_full([place]) as described:
+                    return self._opened(place, described)
+        return None
 
-    def search(self, text: str) -> list[int]:
-        """The places of the items whose input or result holds the text."""
-        # Case is ignored only in ASCII, and a row is kept with the escapes that its file had.
-        quoted = (json.dumps(text, ensure_ascii=escape)[1:-1] for escape in (False, True))
-        spellings = {each.encode(errors="replace").lower() for each in quoted}
-        found: set[int | None] = set()
-        for number, column in enumerate(self._grid.columns):
-            for line in lines_with(column.results, *spellings, any_case=True):
-                found.update(self._grid.place_of(key) for _, key in records(line, 0, ItemHeader))
-            for kept in self._inputs_of(number).reader:
-                texts = (kept.row_json or "").encode().lower(), kept.data_json.lower()
-                if kept.id and any(each in text for each in spellings for text in texts):
-                    found.add(self._grid.place_of(kept))
-        return sorted(place for place in found if place is not None)
+    def search(self, text: str, seconds: float) -> Found:
+        """What has been found so far. Asking again goes on with the search."""
+        if text not in self._searches:
+            if len(self._searches) == _MOST_SEARCHES:
+                self._searches.pop(next(iter(self._searches))).close()
+            self._searches[text] = Search(self._reader, text)
+        return self._searches[text].advance(seconds)
 
     def embedded(self) -> dict[str, Any]:
         """All that a single file holds: as many items as fit, with each paragraph once."""
-        snapshot, texts, items = self.snapshot(), _Texts(), {}
-        places = _most_telling(self._grid)
-        with ExitStack() as stack:
-            readers = self._readers(places, stack)
+        self.read()
+        texts, items, places = _Texts(), {}, _most_telling(self._grid)
+        with self._reader.in_full(places) as described:
             for place in places:
-                items[place] = texts.pack([self._listed(place), self._described(place, readers)])
+                opened = self._opened(place, described)
+                lines = {line: None for each in opened.runs if each for line in each.lines()}
+                headers = (column.header(place) for column in self._reader.having(place))
+                items[place] = texts.pack(
+                    address=self._address(place),
+                    ids=list({name: None for each in headers for name in spellings_of(each)}),
+                    shown=list(map(texts.number_of, lines)),
+                    listed=self._listed(place),
+                    opened=opened,
+                )
                 if texts.size > _ITEM_BYTES:
                     break
-        return {"snapshot": snapshot, "items": items, "texts": list(texts.numbers)}
+        return {"snapshot": self.snapshot(), "items": items, "texts": list(texts.numbers)}
+
+    def _address(self, place: int) -> Address:
+        header = self._reader.header(place)
+        return Address(name_of(header), header.task[:_TASK_DIGITS])
 
     def _listed(self, place: int) -> Listed:
+        title = self._reader.without_calls(self._reader.having(place)[0], place).title
+        runs = [_in_brief(c, place) if c.cells[place] else None for c in self._grid.columns]
+        return Listed(place, self._address(place), title, runs)
+
+    def _opened(self, place: int, described: Describe) -> Opened:
         columns = self._grid.columns
-        first = next(n for n, column in enumerate(columns) if column.cells[place] != ABSENT)
-        return Listed(
-            place,
-            name_of(columns[first].header(place)),
-            _opening(self._question(first, place)),
-            [
-                excerpt(c.kind, c.result(place), _EXCERPT) if c.cells[place] != ABSENT else ""
-                for c in columns
-            ],
-        )
-
-    def _readers(self, places: Sequence[int], stack: ExitStack) -> list[ItemReader]:
-        readers = []
-        for number, column in enumerate(self._grid.columns):
-            wanted = [column.header(place) for place in places if column.cells[place] != ABSENT]
-            inputs = self._inputs_of(number)
-            readers.append(stack.enter_context(ItemReader(column.run, wanted, inputs)))
-        return readers
-
-    def _described(self, place: int, readers: Sequence[ItemReader]) -> list[Described | None]:
-        return [
-            describe(column.kind, result := column.result(place), reader.get(result))
-            if column.cells[place] != ABSENT
-            else None
-            for column, reader in zip(self._grid.columns, readers, strict=True)
-        ]
-
-    def _question(self, number: int, place: int) -> str:
-        column = self._grid.columns[number]
-        kept = self._inputs_of(number).reader.get(result := column.result(place))
-        return question_of(column.kind, result, Kept(data=kept.data)) if kept else ""
-
-    def _inputs_of(self, number: int) -> Inputs:
-        if number not in self._inputs:
-            inputs = Inputs(self._grid.columns[number].run)
-            self._inputs[number] = self._open.enter_context(closing(inputs))
-        return self._inputs[number]
+        return Opened(place, [described(c, place) if c.cells[place] else None for c in columns])
 
 
-def _opening(text: str) -> str:
-    line = " ".join(text[: 2 * _QUESTION].split())
-    return line if len(line) <= _QUESTION else f"{line[:_QUESTION]}…"
+def _filters(cell: Cell) -> Filters:
+    return (("", cell.filters), *((name, cell.within(name).filters) for name, _ in cell.subsets))
+
+
+def _in_brief(column: Column, place: int) -> tuple[Said, str]:
+    said = description_of(column.kind, result := column.result(place))
+    return Said.of(result, said), excerpt(result, said, _EXCERPT)
 
 
 def _most_telling(grid: Grid) -> list[int]:
     """Failures first, taken in turn from each run, subset and outcome. Then the other items."""
     kinds: defaultdict[tuple[int, Column, int], list[int]] = defaultdict(list)
-    tiers = [2 if cell.outcome == "not_run" else int(_is_fine(cell)) for cell in grid.cells]
+    tiers = [2 if cell.outcome == "not_run" else int(not cell.has_failed) for cell in grid.cells]
     for column in grid.columns:
         for place, number in enumerate(column.cells):
             if number != ABSENT and len(kind := kinds[tiers[number], column, number]) < _MOST_ITEMS:
@@ -178,10 +178,6 @@ def _most_telling(grid: Grid) -> list[int]:
     return list(chosen)
 
 
-def _is_fine(cell: Cell) -> bool:
-    return cell.outcome in ("right", "scored") and cell.score in (None, 1)
-
-
 class _Texts:
     """Replaces each long text with the numbers of its lines, as prompts repeat their items'."""
 
@@ -189,54 +185,22 @@ class _Texts:
         self.numbers: dict[str, int] = {}
         self.size = 0
 
-    def pack(self, value: object) -> msgspec.Raw:
-        packed = msgspec.json.encode(self._packed(msgspec.to_builtins(value)))
+    def pack(self, **parts: object) -> msgspec.Raw:
+        packed = msgspec.json.encode(self._packed(msgspec.to_builtins(parts)))
         self.size += len(packed)
         return msgspec.Raw(packed)
 
-    def _packed(self, value: Any) -> Any:
-        if isinstance(value, str) and len(value) >= _SHORTEST_SHARED:
-            return {"lines": [self._number_of(line) for line in value.split("\n")]}
-        if isinstance(value, list | tuple):
-            return [self._packed(each) for each in value]
-        if isinstance(value, dict):
-            return {name: self._packed(each) for name, each in value.items()}
-        return value
-
-    def _number_of(self, line: str) -> int:
+    def number_of(self, line: str) -> int:
         if line not in self.numbers:
             self.numbers[line] = len(self.numbers)
             self.size += len(line.encode()) + 3
         return self.numbers[line]
 
-
-def page(embedded: object = None) -> bytes:
-    """With no data of its own, the page asks the server that it came from."""
-    parts = {
-        "policy": content_policy(is_served=embedded is None),
-        "style": _asset("page.css"),
-        "script": _script(),
-    }
-    before, after = (
-        Template(half).substitute(parts).encode() for half in _asset("page.html").split("$data")
-    )
-    return b"".join([before, msgspec.json.encode(embedded).replace(b"<", b"\\u003c"), after])
-
-
-def content_policy(*, is_served: bool) -> str:
-    """Only our own script and style may apply, whatever the texts on the page hold."""
-    script, style = (
-        base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()
-        for text in (_script(), _asset("page.css"))
-    )
-    policy = f"default-src 'none'; script-src 'sha256-{script}'; style-src 'sha256-{style}'"
-    return f"{policy}; img-src data:; base-uri 'none'" + ("; connect-src 'self'" * is_served)
-
-
-def _script() -> str:
-    return "\n".join(map(_asset, _SCRIPTS))
-
-
-@cache
-def _asset(name: str) -> str:
-    return (files("engine.analysis") / "page" / name).read_text(encoding="utf-8")
+    def _packed(self, value: Any) -> Any:
+        if isinstance(value, str) and len(value) >= _SHORTEST_SHARED:
+            return {"lines": [self.number_of(line) for line in value.split("\n")]}
+        if isinstance(value, list | tuple):
+            return [self._packed(each) for each in value]
+        if isinstance(value, dict):
+            return {name: self._packed(each) for name, each in value.items()}
+        return value

@@ -13,21 +13,19 @@ from urllib.parse import parse_qs, urlsplit
 
 import msgspec
 
-from engine.analysis.report import Report, content_policy, page
+from engine.analysis.document import content_policy, page
+from engine.analysis.following import Follower, Outdated
 from engine.errors import EngineError
 
-_SECONDS_OF_READING = 1.0
-_MOST_LISTED = 200
+_SECONDS_TO_FINISH = 1.0
 
 
 class ReportServer(ThreadingHTTPServer):
     """Serves runs only to requests that have the secret in `url`. No request names a file."""
 
     def __init__(self, paths: Sequence[Path], port: int) -> None:
-        self._paths = paths
+        self._follower = Follower(paths)
         self._lock = threading.Lock()
-        self._report: Report | None = None
-        self._version: object = None
         self.secret = secrets.token_urlsafe(16)
         super().__init__(("127.0.0.1", port), _Handler)
 
@@ -36,45 +34,13 @@ class ReportServer(ThreadingHTTPServer):
         return f"http://127.0.0.1:{self.server_port}/{self.secret}/"
 
     def answer(self, question: str, query: dict[str, list[str]]) -> bytes:
-        """The reply to one of the page's requests. Others raise `LookupError` or `ValueError`."""
         with self._lock:
-            report = self._current() if question == "snapshot" or not self._report else self._report
-            return msgspec.json.encode(_ask(report, question, query))
+            return msgspec.json.encode(self._follower.answer(question, query))
 
     def server_close(self) -> None:
         super().server_close()
-        if self._report and self._lock.acquire(timeout=_SECONDS_OF_READING):
-            self._report.close()
-
-    def _current(self) -> Report:
-        """The report, which is made again if a run has started or ended since."""
-        names = ("items.jsonl", "summary.json")
-        version = [_stamp(path / name) for path in self._paths for name in names]
-        if self._report is None or version != self._version:
-            if self._report:
-                self._report.close()
-                self._report = None
-            self._report, self._version = Report(self._paths), version
-        return self._report
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    with suppress(OSError):
-        return path.stat().st_mtime_ns, path.stat().st_size
-    return None
-
-
-def _ask(report: Report, question: str, query: dict[str, list[str]]) -> object:
-    match question:
-        case "snapshot":
-            return report.snapshot(_SECONDS_OF_READING)
-        case "listed":
-            return report.listed([int(place) for place in query.get("place", ())[:_MOST_LISTED]])
-        case "item":
-            return report.item(int(query["place"][0]))
-        case "search":
-            return report.search(query["text"][0])
-    raise LookupError(question)
+        if self._lock.acquire(timeout=_SECONDS_TO_FINISH):
+            self._follower.close()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -109,6 +75,8 @@ class _Handler(BaseHTTPRequestHandler):
     def _answer(self, question: str, query: dict[str, list[str]]) -> None:
         try:
             body = self.server.answer(question, query)
+        except Outdated:
+            self._send(HTTPStatus.RESET_CONTENT, b"")
         except (EngineError, OSError, msgspec.DecodeError) as error:  # a folder has changed
             self._send(HTTPStatus.INTERNAL_SERVER_ERROR, str(error).encode(errors="replace"))
         except (LookupError, ValueError):

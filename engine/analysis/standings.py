@@ -1,103 +1,237 @@
-"""Ranks runs: by their headline figures, or on the items that all of them finished."""
+"""What some runs concluded. The terminal and the report only show it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 
 from msgspec import Struct
 
-from engine.analysis.figures import headline
+from engine.analysis import answers
+from engine.analysis.endings import Ending, ending_of
+from engine.analysis.fairness import (
+    Basis,
+    basis_of,
+    has_gate,
+    have_same_data,
+    is_baseline,
+    is_complete,
+)
+from engine.analysis.figures import headline, listed
 from engine.analysis.grid import Column, Grid
-from engine.api.records import Estimate, Summary
+from engine.analysis.margins import Margin, are_rivals
+from engine.api.records import Estimate
 from engine.api.stats import clipped
 
-_RACE_ORDER = ("won", "tied", "undecided", "unfinished", "dropped")
+Names = Mapping[Column, str]
 
 
-class Standing(Struct):
+class Standing(Struct, kw_only=True):
     run: int
-    """Its number among those that were given."""
+    """Its number in the grid."""
+    ending: Ending
     figure: Estimate | None
+    items: int
+    """How many items the figure is of."""
     place: int | None = None
+    """Only runs that have a place can be compared by their figures."""
+    is_baseline: bool = False
+    remark: str = ""
+    """How it stands to the leader, or why it has no place."""
 
 
-class Ranking(Struct):
+class Conclusion(Struct):
+    """Of runs that measure one thing on the same data."""
+
+    metric: str
+    answers: list[str]
     standings: list[Standing]
     """Best first, and then those that have no place."""
-    metric: str
-    shared: Sequence[int] | None = None
-    """The places in the grid of the items that the figures are of, unless they are headlines."""
+    basis: list[str] = []
+    """How the figures were reached."""
+    shared: int = 0
+    """The number of items that the ranked runs are scored on, unless each has its headline."""
 
 
-def is_whole(summary: Summary | None) -> bool:
-    """Whether the run can be ranked: it is complete, or it advanced with the rest of a race."""
-    return bool(summary and (summary.complete or _is_raced(summary)))
-
-
-def state_of(summary: Summary | None) -> str:
-    """A few words for a run that has not been through all of its data."""
-    if summary is None:
-        return "not ended"
-    if not summary.complete:
-        return "incomplete"
-    decision = summary.decision
-    return "stopped by a rule" if decision and decision.items < decision.total else ""
-
-
-def by_headline(summaries: Sequence[Summary | None]) -> Ranking:
-    """Rank by each summary's first metric. A run that is not whole gets no place."""
-    headlines = [summary and headline(summary) for summary in summaries]
-    standings = [
-        Standing(run, best[1] if best and is_whole(summaries[run]) else None)
-        for run, best in enumerate(headlines)
+def conclude(grid: Grid, names: Sequence[str]) -> list[tuple[Conclusion, Basis]]:
+    """Until the grid `is_read`, there are no margins."""
+    named = dict(zip(grid.columns, names, strict=True))
+    return [
+        (_race(basis, named) if are_rivals(*basis.columns) else _ranking(basis, named), basis)
+        for group in _groups(grid.columns)
+        for basis in _bases(grid, group)
     ]
-    metric = next((best[0] for best in headlines if best), "score")
-    return Ranking(_placed(standings, [_race_key(summary) for summary in summaries]), metric)
 
 
-def on_shared_items(grid: Grid, columns: Sequence[Column]) -> Ranking:
-    """Rank on the items that all the runs scored, leaving out any run that has scored none."""
-    summaries = [column.summary for column in columns]
-    started = [column for column in columns if grid.scored_by_all([column])]
-    whole = [column for column in columns if is_whole(column.summary)]
-    ranks_models = any(column.kind.ranks_models for column in columns)
-    is_needless = len(whole) < len(columns) and started == whole and have_same_items(whole)
-    if ranks_models or is_needless or not started or not (shared := grid.scored_by_all(started)):
-        return by_headline(summaries)
-    standings = [
-        Standing(run, clipped(grid.scores(column, shared)) if column in started else None)
-        for run, column in enumerate(columns)
-    ]
-    return Ranking(_placed(standings, [(0, 0)] * len(columns)), "mean", shared)
+def conclusions_of(folders: Sequence[Path], names: Sequence[str]) -> list[Conclusion]:
+    """This blocks while it reads the runs."""
+    with Grid(folders) as grid:
+        grid.read()
+        return [conclusion for conclusion, _ in conclude(grid, names)]
 
 
-def rank(grid: Grid, columns: Sequence[Column]) -> Ranking:
-    summaries = [column.summary for column in columns]
-    is_race = all(map(_is_raced, summaries))
-    if is_race or (all(map(is_whole, summaries)) and have_same_items(columns)):
-        return by_headline(summaries)
-    return on_shared_items(grid, columns)
+def _groups(columns: Sequence[Column]) -> list[list[Column]]:
+    groups: list[list[Column]] = []
+    for column in sorted(columns, key=lambda c: (not is_complete(c), -c.selected.bit_count())):
+        group = next((each for each in groups if _are_alike(each[0], column)), None)
+        if group is None:
+            groups.append(group := [])
+        group.append(column)
+    in_order = [sorted(group, key=columns.index) for group in groups]
+    return sorted(in_order, key=lambda group: columns.index(group[0]))
 
 
-def have_same_items(columns: Sequence[Column]) -> bool:
-    return len({bytes(map(bool, column.cells)) for column in columns}) <= 1
+def _are_alike(first: Column, other: Column) -> bool:
+    if any(each.said.answer or each.kind.ranks_models for each in (first, other)):
+        return False
+    if are_rivals(first) or are_rivals(other):
+        return are_rivals(first, other) and have_same_data(first, other)
+    if not have_same_data(first, other):
+        return False
+    if not (is_complete(first) and is_complete(other)) or _metric([first]) == _metric([other]):
+        return True
+    # A part of the data can have another headline than the whole, as RewardBench's does.
+    return first.kind is other.kind and first.selected != other.selected
 
 
-def _is_raced(summary: Summary | None) -> bool:
-    return bool(summary and summary.decision and summary.decision.rule == "race")
+def _bases(grid: Grid, columns: Sequence[Column]) -> Iterator[Basis]:
+    """Complete runs that are set apart get a ranking of their own, if they can share one."""
+    basis = basis_of(grid, columns)
+    rest = [c for c in columns if is_complete(c) and not (c in basis.ranked or is_baseline(c))]
+    if basis.ranked and len(rest) > 1 and len(others := basis_of(grid, rest).ranked) > 1:
+        yield from _bases(grid, [column for column in columns if column not in others])
+        yield from _bases(grid, others)
+    else:
+        yield basis
 
 
-def _race_key(summary: Summary | None) -> tuple[int, int]:
-    """Sorts a race's cells by outcome, and those that were dropped by how long they lasted."""
-    if not (summary and summary.decision and summary.decision.outcome in _RACE_ORDER):
-        return 0, 0
-    outcome = summary.decision.outcome
-    order = _RACE_ORDER.index(outcome) if _is_raced(summary) else 0
-    return order, -summary.decision.items if outcome == "dropped" else 0
+def _metric(columns: Sequence[Column]) -> str:
+    found = (headline(c.summary) for c in columns if c.summary)
+    return next((each[0] for each in found if each), "score")
 
 
-def _placed(standings: list[Standing], first_keys: Sequence[tuple[int, int]]) -> list[Standing]:
-    """The standings, best first, with their places. Runs with the same figure share one."""
-    keys = {s.run: (first_keys[s.run], -s.figure.value) for s in standings if s.figure}
-    for standing in standings:
-        if standing.figure:
-            standing.place = 1 + sum(key < keys[standing.run] for key in keys.values())
-    return sorted(standings, key=lambda standing: standing.place or len(standings) + 1)
+def _standing(basis: Basis, column: Column) -> Standing:
+    grid, summary = basis.grid, column.summary
+    items, figure = basis.shared if column in basis.ranked else None, None
+    if summary and summary.read_nothing:
+        count = 0
+    elif not items and summary and (summary.complete or column.decision):
+        best = headline(summary)
+        figure, count = best[1] if best else None, summary.counts.planned - summary.unscored
+    else:
+        items = items or (grid.scored(column) if grid.is_read else 0)
+        figure, count = clipped(grid.scores(column, items)) if items else None, items.bit_count()
+    return Standing(
+        run=grid.columns.index(column),
+        ending=ending_of(grid, column),
+        figure=figure,
+        items=count,
+        is_baseline=is_baseline(column),
+    )
+
+
+def _race(basis: Basis, names: Names) -> Conclusion:
+    """A race finds the best run, and does not rank the others."""
+    decisions = {column: column.decision for column in basis.columns if column.decision}
+    standings = {column: _standing(basis, column) for column in decisions}
+    known_as = {decision.cell: names[column] for column, decision in decisions.items()}
+    for column, decision in decisions.items():
+        standings[column].place = 1 if decision.outcome in ("won", "tied") else None
+        reason = decision.reason
+        if decision.by in known_as and decision.by:
+            reason = reason.replace(f": {decision.by} is", f": {known_as[decision.by]} is", 1)
+        standings[column].remark = reason
+
+    def order(column: Column) -> tuple[bool, int, float]:
+        decision, figure = decisions[column], standings[column].figure
+        return decision.outcome == "dropped", -decision.items, -figure.value if figure else 0
+
+    in_order = sorted(decisions, key=order)
+    said = answers.of_race({names[column]: decisions[column] for column in in_order})
+    reasons = dict.fromkeys(s.ending.reason for s in standings.values() if not s.ending.is_final)
+    return Conclusion(
+        _metric(in_order),
+        [said, *list(reasons)[:1]],
+        [standings[column] for column in in_order],
+        ["Each score is on the items that its run reached, so the scores are not a ranking."],
+    )
+
+
+def _ranking(basis: Basis, names: Names) -> Conclusion:
+    standings = {column: _standing(basis, column) for column in basis.columns}
+    # Sums in another order differ in their last digits.
+    scores = {c: round(f.value, 9) for c in basis.ranked if (f := standings[c].figure)}
+    ranked = sorted(scores, key=lambda column: -scores[column])
+    margins = {}
+    for column, standing in standings.items():
+        if column in scores:
+            standing.place = 1 + sum(score > scores[column] for score in scores.values())
+        if ranked and column is not ranked[0] and basis.grid.is_read:
+            margins[column] = basis.margin(column, ranked[0])
+        standing.remark = _remark(column, standing, margins.get(column))
+    apart = [column for column in basis.columns if column not in scores]
+    said = list(_answers(ranked, standings, margins, names))
+    if len(ranked) == 1 and not all(standings[column].ending.is_final for column in apart):
+        standings[ranked[0]].place = None  # it is not first for having finished first
+    for standing in standings.values():
+        standing.remark = "" if standing.remark in said else standing.remark
+    return Conclusion(
+        "mean" if basis.shared else _metric([*ranked, *apart]),
+        said,
+        [standings[column] for column in (*ranked, *apart)],
+        list(_basis(basis, ranked, names)),
+        (basis.shared or 0).bit_count(),
+    )
+
+
+def _remark(column: Column, standing: Standing, margin: Margin | None) -> str:
+    if standing.place:
+        unfinished = "" if standing.ending.is_final else standing.ending.reason
+        return f"{answers.of_margin(margin) if margin else ''} {unfinished}".strip()
+    if has_gate(column) or not standing.ending.is_final:
+        return standing.ending.reason
+    why = (
+        "A baseline, for reference."
+        if standing.is_baseline
+        else "Set apart, as it has other items."
+    )
+    if not standing.figure:
+        return "It has no score."
+    if margin and margin.items:
+        return f"{why} {answers.of_margin(margin, with_items=not standing.is_baseline)}"
+    return why
+
+
+def _answers(
+    ranked: Sequence[Column],
+    standings: Mapping[Column, Standing],
+    margins: Mapping[Column, Margin],
+    names: Names,
+) -> Iterator[str]:
+    """What a gate decided comes first."""
+    gated = [column for column in standings if has_gate(column)]
+    yield from answers.of_gates({names[c]: (c.decision, standings[c].ending) for c in gated})
+    first = next(iter(standings))
+    if first.said.answer:
+        yield first.said.answer
+    elif ranked and (len(ranked) > 1 or not gated) and (figure := standings[ranked[0]].figure):
+        tied = [names[column] for column in ranked if standings[column].place == 1]
+        behind = {names[c]: margins.get(c) for c in ranked if standings[c].place != 1}
+        yield answers.of_ranking(tied, figure, behind)
+    unfinished = [c for c, s in standings.items() if not (s.ending.is_final or c in gated)]
+    if len(standings) == 1 and unfinished:
+        yield standings[first].ending.reason
+    elif unfinished:
+        states = {names[column]: standings[column].ending.state for column in unfinished}
+        yield answers.of_unfinished(states, [names[c] for c in unfinished if c not in ranked])
+    elif not (ranked or gated or first.said.answer):
+        yield "There is no score to rank by."
+
+
+def _basis(basis: Basis, ranked: Sequence[Column], names: Names) -> Iterator[str]:
+    if shared := (basis.shared or 0).bit_count():
+        which = "a random sample of" if basis.is_sample else "the"
+        yield f"Scores are plain means of {which} {shared:,} items that every ranked run finished."
+    if early := [names[c] for c in ranked if c.decision and c.decision.items < c.decision.total]:
+        yield f"The score of {listed(early)} is an estimate from a random sample."
+    for column in basis.columns:
+        owner = f"{names[column]}: " if len(basis.columns) > 1 else ""
+        yield from (owner + remark for remark in column.said.remarks)

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from msgspec import Struct
 
 from engine.api import options
-from engine.api.descriptions import Description, describe_plainly
+from engine.api.descriptions import Description, RunDescription, describe_plainly
 from engine.api.models import ChatModel, RewardModel
 from engine.api.options import Count, Fraction, Option
 from engine.api.records import Item, Outcome, Result, Scores, Summary
@@ -232,6 +232,10 @@ class Benchmark(Struct, kw_only=True, frozen=True, dict=True):
     def describe_result(cls, result: Result, data: Any) -> Description:
         """What happened, for a reader. `data` is the item's as JSON values, or `None`."""
         return describe_plainly(result, data)
+
+    @classmethod
+    def describe_run(cls, summary: Summary) -> RunDescription:
+        return RunDescription()
 
     # As a reward
 

@@ -1,4 +1,4 @@
-"""What a benchmark says of one result, for the terminal, the report and exports alike."""
+"""What a benchmark says of a result or a run, for the terminal, the report and exports alike."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -6,11 +6,12 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from engine.api.records import Result
+from engine.api.records import Estimate, Result
 
 Mark = Literal["right", "partial", "wrong"]
 
 _WRAPPERS = ("fields", "columns")
+_MOST_LEVELS = 8
 
 
 class Text(Struct, frozen=True, omit_defaults=True):
@@ -18,6 +19,10 @@ class Text(Struct, frozen=True, omit_defaults=True):
     text: str
     is_good: bool | None = None
     """Whether it is a right answer or a check that passed, if it is an answer or a check."""
+    is_candidate: bool = False
+    """It is one of several answers, which the report sets side by side."""
+    is_minor: bool = False
+    """The report folds it away."""
 
 
 class Vote(Struct, frozen=True):
@@ -37,6 +42,10 @@ class Description(Struct, frozen=True, kw_only=True):
     """Unset if the item has no right answer, or was not scored."""
     verdict: Any = None
     """What the judge or the checks decided."""
+    outcome: str | None = None
+    """A few words in place of the verdict and the score, such as "step-100 won"."""
+    title: str = ""
+    """What a reader knows the item by, if that is not its question."""
     reply: str = ""
     """The model's words."""
     explanation: str = ""
@@ -47,8 +56,25 @@ class Description(Struct, frozen=True, kw_only=True):
     votes: Iterable[Vote] = ()
     is_split: bool = False
     """Judges who were asked the same question disagreed."""
+    has_lost_votes: bool = False
+    """A judge's reply had no verdict."""
     columns: Mapping[str, Any] = {}
     """More columns for `engine export --rows`, which puts `engine_` before their names."""
+
+
+class Table(Struct, frozen=True):
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str | Estimate]]
+
+
+class RunDescription(Struct, frozen=True, kw_only=True):
+    """What a run concluded, where its headline does not say it."""
+
+    answer: str = ""
+    """It stands in place of the headline, so the run is not ranked with others."""
+    table: Table | None = None
+    """The figures behind the answer."""
+    remarks: Sequence[str] = ()
 
 
 def describe_plainly(result: Result, data: Any, hidden: Collection[str] = ()) -> Description:
@@ -67,7 +93,11 @@ def describe_plainly(result: Result, data: Any, hidden: Collection[str] = ()) ->
 def mark_of(result: Result) -> Mark | None:
     if result.status != "scored" or result.score is None:
         return None
-    return "right" if result.score == 1 else "partial" if result.score else "wrong"
+    return mark_for(result.score)
+
+
+def mark_for(score: float) -> Mark:
+    return "right" if score >= 1 else "partial" if score > 0 else "wrong"
 
 
 def inputs_in(data: Any, hidden: Collection[str] = ()) -> Iterator[Text]:
@@ -95,15 +125,15 @@ def texts_in(fields: Mapping[str, Any], hidden: Collection[str] = ()) -> Iterato
     return (text for name in fields if name not in hidden for text in texts_of(name, fields[name]))
 
 
-def texts_of(name: str, value: Any) -> Iterator[Text]:
+def texts_of(name: str, value: Any, levels: int = _MOST_LEVELS) -> Iterator[Text]:
     """A JSON value as texts: one for each turn of a conversation, or each member of an object."""
     if isinstance(value, list) and value and all(map(_is_turn, value)):
         for turn in value:
             label = name if len(value) == 1 else f"{name} ({turn['role']})"
             yield Text(label, as_text(turn["content"]))
-    elif isinstance(value, dict):
+    elif isinstance(value, dict) and levels:
         for key, each in value.items():
-            yield from texts_of(f"{name}.{key}", each)
+            yield from texts_of(f"{name}.{key}", each, levels - 1)
     elif value not in (None, "", []):
         yield Text(name, as_text(value))
 

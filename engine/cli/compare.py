@@ -10,6 +10,7 @@ from pathlib import Path
 
 from engine.analysis.compare import Comparison, Flips, compare
 from engine.analysis.figures import percent
+from engine.analysis.margins import finding_of
 from engine.api.records import Estimate
 from engine.cli.terminal import plain, print_json, print_table, say
 from engine.errors import InputError
@@ -57,14 +58,18 @@ def main(arguments: argparse.Namespace) -> int:
 def _advice(comparison: Comparison) -> str:
     if comparison.gate != "inconclusive":
         return ""
-    if comparison.unfinished or comparison.unfinished_in_baseline:
-        return " Items without a result count against it, so finish the runs first."
+    if comparison.unproven:
+        return f" {comparison.unproven:,} item(s) lack a score in one run, and count against it."
     if needed := comparison.items_to_decide:
         return f" At these rates, about {needed:,} items would decide it, not {comparison.items:,}."
+    if comparison.decided:
+        return " A rule stopped the run too early for this drop. Run it without that rule."
     return " The difference is so close to that drop that no number of items would decide it."
 
 
 def _print(comparison: Comparison) -> None:
+    if comparison.decided:
+        print(plain(comparison.decided))
     if comparison.items:
         _print_differences(comparison)
     else:
@@ -75,7 +80,7 @@ def _print(comparison: Comparison) -> None:
     ]
     for run, count in unfinished:
         if count:
-            print(plain(f"{run} is incomplete: {count:,} item(s) with no result are left out."))
+            print(plain(f"{run} has no score for {count:,} item(s), which are left out."))
     for note in comparison.notes:
         print(plain(note))
     print(flush=True)
@@ -86,15 +91,15 @@ def _print_differences(comparison: Comparison) -> None:
     scores = f"{c.run} ({percent(c.score)}) against {c.baseline} ({percent(c.baseline_score)})"
     print(plain(f"{scores}, as the plain mean of {c.items:,} items\n"))
     subsets = c.subsets if len(c.subsets) > 1 else {}
-    rows = [_row(name, figure) for name, figure in [("all", c.difference), *subsets.items()]]
+    rows = [_row("all", c.difference, c.finding)]
+    rows += [_row(name, figure, finding_of(figure)) for name, figure in subsets.items()]
     print_table(["subset", "difference", "95% interval", "finding"], rows)
     print()
     for name, flips in (("Gained", c.gained), ("Lost", c.lost)):
         print(plain(f"{name} {flips.count:,}{_listed(flips)}"))
 
 
-def _row(name: str, figure: Estimate) -> list[str]:
-    finding = "better" if figure.low > 0 else "worse" if figure.high < 0 else "unclear"
+def _row(name: str, figure: Estimate, finding: str) -> list[str]:
     interval = f"{100 * figure.low:+.1f} to {100 * figure.high:+.1f}"
     return [name, f"{100 * figure.value:+.2f}", interval, finding]
 

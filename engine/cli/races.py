@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.analysis.figures import dollars, headline, interval, percent
+from engine.analysis.standings import conclusions_of
 from engine.api.records import Progress, Summary
-from engine.cli.terminal import print_table
+from engine.cli.terminal import plain, print_table
 
 
 class Cell(NamedTuple):
@@ -18,23 +19,20 @@ class Cell(NamedTuple):
 
 
 def print_race(cells: Sequence[Cell]) -> None:
-    """Those that lasted longest come first. Only scores on the same items decide the order."""
-    ranked = sorted(cells, key=_standing, reverse=True)
-    first = ranked[0].summary and headline(ranked[0].summary)
-    header = ["#", "run", "result", "folder", "items", first[0] if first else "score"]
-    rows = [_row(place, cell) for place, cell in enumerate(ranked, 1)]
+    """Those that lasted longest come first, and only a winner has a place."""
+    raced = [cell for cell in cells if cell.summary and cell.summary.decision]
+    found = conclusions_of([cell.out for cell in raced], [cell.title for cell in raced])
+    rows = [_row(s.place, raced[s.run]) for each in found for s in each.standings]
+    rows += [_row(None, cell) for cell in cells if cell not in raced]
+    header = ["#", "run", "result", "folder", "items", found[0].metric if found else "score"]
     print_table([*header, "95% interval", "behind by", "cost"], rows, left=4)
-    print(f"\nEach score is on the items that its run reached. {_savings(cells)}")
+    print()
+    for answer in (answer for each in found for answer in each.answers):
+        print(plain(answer))
+    print(f"Each score is on the items that its run reached. {_savings(cells)}")
 
 
-def _standing(cell: Cell) -> tuple[int, bool, float]:
-    if not (cell.summary and (decision := cell.summary.decision)):
-        return 0, False, 0.0
-    best = headline(cell.summary)
-    return decision.items, decision.outcome != "dropped", best[1].value if best else 0.0
-
-
-def _row(place: int, cell: Cell) -> list[str]:
+def _row(place: int | None, cell: Cell) -> list[str]:
     cost = dollars(cell.progress.cost)
     if not (cell.summary and (decision := cell.summary.decision)):
         return ["-", cell.title, "stopped", str(cell.out), "0", "", "", "", cost]
@@ -46,7 +44,7 @@ def _row(place: int, cell: Cell) -> list[str]:
     figures = [percent(best[1].value), interval(best[1])] if best else ["", ""]
     gap = percent(-decision.difference.value) if decision.difference else ""
     items = f"{decision.items:,}/{decision.total:,}"
-    return [str(place), cell.title, result, str(cell.out), items, *figures, gap, cost]
+    return [str(place or "-"), cell.title, result, str(cell.out), items, *figures, gap, cost]
 
 
 def _savings(cells: Sequence[Cell]) -> str:

@@ -13,7 +13,7 @@ from engine.errors import InputError
 
 
 def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="Runs' folders.")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="Runs, or their parent.")
     parser.add_argument(
         "-o", "--out", type=Path, default="report.html", metavar="FILE", help="Default: report.html"
     )
@@ -21,11 +21,13 @@ def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    from engine.analysis.report import Report, page
+    from engine.analysis.document import page
+    from engine.analysis.names import runs_in
+    from engine.analysis.report import Report
 
     if arguments.out.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"{arguments.out}: the file's name must end in .html")
-    with closing(Report(arguments.runs)) as report:
+    with closing(Report(runs_in(arguments.runs))) as report:
         embedded = report.embedded()
     arguments.out.write_bytes(page(embedded))
     print(arguments.out)

@@ -12,8 +12,9 @@ from itertools import islice
 from pathlib import Path
 from typing import get_args
 
+from engine.analysis.cells import WORDS, Cell
 from engine.analysis.describe import Described, describe
-from engine.analysis.items import Kind, excerpt, has_failed, kind_of, name_of
+from engine.analysis.items import Kind, description_of, excerpt, kind_of, name_of, spellings_of
 from engine.analysis.kept import ItemReader
 from engine.api.descriptions import Text
 from engine.api.records import Result, Status
@@ -30,7 +31,7 @@ _LONGEST_INLINE = 80
 def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN", help="A run's folder.")
-    add("--failed", action="store_true", help="Items that were evaluated and scored less than 1.")
+    add("--failed", action="store_true", help="Items that are wrong, scored under 1, or failed.")
     add("--status", action="extend", nargs="+", choices=get_args(Status), help="Only these.")
     add(
         "--unreadable", action="append_const", dest="status", const="unreadable", help="No verdict."
@@ -65,7 +66,7 @@ class _Filter:
 
     def __init__(self, run: SavedRun, arguments: argparse.Namespace) -> None:
         self._run, self._arguments = run, arguments
-        self._subsets_of = kind_of(run.manifest).subsets_of if arguments.subset else None
+        self._kind = kind_of(run.manifest)
         self._ids = {name.replace(" #", "#"): name for name in arguments.id or ()}
         self._ids |= {name: name for name in arguments.id or ()}
         self._met_ids: set[str] = set()
@@ -74,9 +75,8 @@ class _Filter:
     def __iter__(self) -> Iterator[Result]:
         statuses = self._arguments.status
         for result in self._run.results:
-            is_named, is_in_subset = self._is_named(result), self._is_in_subset(result)
-            is_failure = not self._arguments.failed or has_failed(result)
-            if is_named and is_in_subset and is_failure and result.status in (statuses or _ALL):
+            is_named, is_wanted = self._is_named(result), self._is_wanted(result)
+            if is_named and is_wanted and result.status in (statuses or _ALL):
                 yield result
 
     def check_names(self, *, has_shown: bool) -> None:
@@ -95,24 +95,21 @@ class _Filter:
             say(f"engine: {problem}")
 
     def _is_named(self, result: Result) -> bool:
-        """A row's own id may follow its subset, and come before the name of one of its items."""
         if not self._ids:
             return True
-        ids = [result.id, result.id.removeprefix(f"{result.subset}/")]
-        if result.group and "/" in ids[1]:
-            ids += [name.rpartition("/")[0] for name in ids]
-        spellings = [name + end for name in ids for end in ("", f"#{result.attempt}")]
-        typed = {self._ids[name] for name in spellings if name in self._ids}
+        typed = {self._ids[name] for name in spellings_of(result) if name in self._ids}
         self._met_ids |= typed
         return bool(typed)
 
-    def _is_in_subset(self, result: Result) -> bool:
-        """With --failed, it must have failed in that subset, such as one of its instructions."""
-        if self._subsets_of is None:
+    def _is_wanted(self, result: Result) -> bool:
+        """With both flags, it must have failed in that subset, such as one of its instructions."""
+        subsets, only_failed = self._arguments.subset, self._arguments.failed
+        if not (subsets or only_failed):
             return True
-        self._met_subsets.update(earned := self._subsets_of(result))
-        scores = [earned[name] for name in self._arguments.subset if name in earned]
-        return any(not self._arguments.failed or score != 1 for score in scores)
+        cell = Cell.of(self._kind, result, description_of(self._kind, result))
+        self._met_subsets.update(own := dict(cell.subsets))
+        parts = [cell.within(name) for name in subsets if name in own] if subsets else [cell]
+        return any(part.has_failed or not only_failed for part in parts)
 
 
 def _printed(
@@ -129,14 +126,20 @@ def _printed(
 
 def _line(kind: Kind, result: Result) -> str:
     score = f"{result.score:.2f}" if result.score is not None and result.status == "scored" else "-"
-    said = excerpt(kind, result, _EXCERPT)
+    said = excerpt(result, description_of(kind, result), _EXCERPT)
     return f"{name_of(result):<28} {result.status:<10} {score:>4}  {said}".rstrip()
 
 
 def _in_full(item: Described) -> Iterator[str]:
     score = None if item.score is None else f"{item.score:.2f}"
-    facts = {"subset": item.subset, "score": score, "verdict": item.verdict}
-    yield f"== {item.name}: {item.outcome.replace('_', ' ')}"
+    facts = {
+        "subset": item.subset,
+        "score": score,
+        "verdict": item.verdict,
+        "why": item.explanation,
+    }
+    words = WORDS[item.said.outcome] if item.said.words == item.verdict else item.said.words
+    yield f"== {item.name}: {words}"
     yield from _part(None, [Text(name, text) for name, text in facts.items() if text])
     yield from _part("Input", [Text("not shown", item.missing)] if item.missing else item.inputs)
     yield from _part("Findings", item.findings)

@@ -2,28 +2,18 @@
 
 import re
 import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import closing
 from pathlib import Path
 
 from engine import plugins
 from engine.analysis.audit import audit_of
-from engine.analysis.figures import dollars, headline, interval, percent, share_counted_as_zero
-from engine.analysis.grid import Grid
-from engine.analysis.standings import (
-    Ranking,
-    Standing,
-    by_headline,
-    is_whole,
-    on_shared_items,
-    state_of,
-)
+from engine.analysis.figures import dollars, interval, percent, share_counted_as_zero
+from engine.analysis.items import installed_kind
+from engine.analysis.standings import Conclusion, Standing, conclusions_of
 from engine.api.records import Estimate, Summary
 from engine.cli.terminal import plain, print_table
-from engine.errors import InputError
 from engine.running.forecast import USUAL_REPLY, USUAL_THOUGHTFUL_REPLY, Forecast
-from engine.storage.folder import SavedRun
+from engine.storage.folder import is_run
 
 _MOST_SUBSETS = 60
 _COLUMNS = {
@@ -43,6 +33,8 @@ def print_summary(title: str, out: Path, summary: Summary) -> None:
     if not _has_figures(summary):
         print(_counts(summary))
         return
+    if answer := installed_kind(summary.benchmark).describe_run(summary).answer:
+        print(plain(answer), end="\n\n")
     has_reference = _print_figures("metric", summary.metrics, summary.reference_metrics)
     names = summary.detail.get("subsets_shown", summary.subsets)
     if 1 < len(subsets := {name: summary.subsets[name] for name in names}) <= _MOST_SUBSETS:
@@ -57,34 +49,31 @@ def print_summary(title: str, out: Path, summary: Summary) -> None:
 
 
 def print_ranking(runs: Sequence[Ended]) -> None:
-    """Best first within each benchmark, as figures from different ones cannot be ranked."""
-    groups: defaultdict[str, list[Ended]] = defaultdict(list)
-    for run in runs:
-        groups[run[2].benchmark if run[2] and headline(run[2]) else ""].append(run)
-    unranked = [["-", title, str(out), *[""] * 6, state_of(s)] for title, out, s in groups[""]]
-    rows, notes = [], []
-    for group in (groups[name] for name in sorted(groups) if name):
-        ranking = _ranking(group)
-        rows += [_ranked(each, ranking, *group[each.run]) for each in ranking.standings]
-        if ranking.shared:
-            notes.append(
-                "Not every run is complete, so the ranks are by the plain mean of the "
-                f"{len(ranking.shared):,} items that all the ranked runs finished."
-            )
+    """Best first among the runs on the same data, as no others can be ranked together."""
+    saved = [run for run in runs if run[2] and is_run(run[1])]
+    found = conclusions_of([out for _, out, _ in saved], [title for title, _, _ in saved])
+    rows = [_ranked(s, each, *saved[s.run]) for each in found for s in each.standings]
+    unranked = [["-", r[0], str(r[1]), *[""] * 6, "not ended"] for r in runs if r not in saved]
+    notes = [line for each in found for line in (*each.answers, *each.basis)]
     if any(summary and share_counted_as_zero(summary) for _, _, summary in runs):
         notes.append("Unreadable and truncated items count as 0 in a run's own score.")
     if cut := sum(s.counts.truncated for _, _, s in runs if s and _has_cut_replies(s)):
         notes.append(f"{cut:,} item(s) were truncated at the token limit; `max_tokens` raises it.")
     header = ["#", "run", "folder", "metric", "score", "95% interval", "reference", "scored"]
     print_table([*header, "cost", "state"], rows + unranked, left=4)
-    if len(groups) > 2:
-        notes.append("Each benchmark's runs are ranked apart.")
+    if len(found) > 1:
+        notes.append("Runs are ranked only with others on the same data.")
     costs = [summary.usage.cost for _, _, summary in runs if summary]
     unknown = f", and unknown for {costs.count(None)} run(s)" if None in costs else ""
-    print("", *notes, f"Total cost: {dollars(sum(filter(None, costs)))}{unknown}", sep="\n")
+    print(
+        "",
+        *map(plain, notes),
+        f"Total cost: {dollars(sum(filter(None, costs)))}{unknown}",
+        sep="\n",
+    )
     if rows:
         has_reference = any(row[header.index("reference")] for row in rows)
-        _print_legend(sorted(filter(None, groups)), has_reference=has_reference)
+        _print_legend(sorted({s.benchmark for _, _, s in saved if s}), has_reference=has_reference)
 
 
 def print_forecasts(titles: Sequence[str], forecasts: Sequence[Forecast]) -> None:
@@ -137,45 +126,41 @@ def _has_figures(summary: Summary) -> bool:
     return summary.counts.error + summary.counts.not_run < summary.counts.planned
 
 
-def _ranking(runs: Sequence[Ended]) -> Ranking:
-    summaries = [summary for _, _, summary in runs]
-    if all(map(is_whole, summaries)):
-        return by_headline(summaries)
-    try:
-        with closing(Grid([SavedRun(out) for _, out, _ in runs])) as grid:
-            grid.read()
-            return on_shared_items(grid, grid.columns)
-    except (InputError, OSError):  # a folder could not be written, or is gone
-        return by_headline(summaries)
-
-
 def _ranked(
-    standing: Standing, ranking: Ranking, title: str, out: Path, summary: Summary | None
+    standing: Standing, conclusion: Conclusion, title: str, out: Path, summary: Summary | None
 ) -> list[str]:
     assert summary
     cells = [""] * 4
-    if standing.figure and ranking.shared:
+    if standing.figure and conclusion.shared and standing.place:
         cells = _cells("shared items", standing.figure, None)
-    elif standing.figure:
+    elif standing.figure and (summary.complete or summary.decision) and summary.metrics:
         name = next(iter(summary.metrics))
         cells = _cells(name, standing.figure, summary.reference_metrics.get(name))
     scored = f"{summary.counts.scored:,}/{summary.counts.planned:,}"
     place, cost = str(standing.place or "-"), dollars(summary.usage.cost)
-    return [place, title, str(out), *cells, scored, cost, state_of(summary)]
+    return [
+        place,
+        title,
+        str(out),
+        *cells,
+        scored,
+        cost,
+        "baseline" if standing.is_baseline else standing.ending.state,
+    ]
 
 
 def _print_audit(summary: Summary) -> None:
-    audit = audit_of(summary).figures
-    if any(each.name != "unreadable_votes" or each.figure.value for each in audit):
+    audit = audit_of(summary)
+    if any(each.name != "unreadable_votes" or each.figure.value for each in audit.figures):
         rows = [
             [
                 *_cells(each.name, each.figure, None)[:3],
                 "" if each.fair is None else percent(each.fair),
             ]
-            for each in audit
+            for each in audit.figures
         ]
         print_table(["judge audit", "score", "95% interval", "a fair judge"], rows)
-        print()
+        print(audit.answer, end="\n\n")
 
 
 def _print_figures(kind: str, ours: Mapping[str, Estimate], theirs: Mapping[str, Estimate]) -> bool:

@@ -14,15 +14,16 @@ from engine.storage.folder import read_manifest
 
 
 def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
-    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="Runs' folders.")
+    parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="Runs, or their parent.")
     parser.add_argument("--port", type=int, default=0, metavar="N", help="Default: a free one.")
     own_code.add_flag(parser)
 
 
 def main(arguments: argparse.Namespace) -> int:
+    from engine.analysis.names import runs_in
     from engine.analysis.server import ReportServer
 
-    for path in arguments.runs:
+    for path in runs_in(arguments.runs):
         read_manifest(path)
     try:
         server = ReportServer(arguments.runs, arguments.port)

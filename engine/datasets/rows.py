@@ -26,6 +26,7 @@ import msgspec
 from msgspec import Struct
 
 from engine.datasets.columns import Columns, Renaming, folded
+from engine.datasets.nesting import check_nesting
 from engine.datasets.sources import Location, raw_rows
 from engine.errors import InputError
 from engine.files import not_utf8
@@ -176,6 +177,7 @@ class Data:
         async for source in rows if isinstance(rows, AsyncIterable) else _as_async(rows):
             number += 1
             origin, fields = f"row {number}", source
+            check_nesting(source, origin)
             if rename:
                 fields = rename(_convert(fields, dict[str, Any], origin, strict=True))
             value = _convert(fields, kind, origin, strict=True)
@@ -212,6 +214,7 @@ def _chunks(
     size = 0
     header: dict[str, str] = {}
     for number, (origin, raw) in enumerate(raw_rows(location), 1):
+        check_nesting(raw, origin)
         size += _size_of(source := raw)
         if location.all_text and not isinstance(raw, str):
             header = _header(raw, location) if number == 1 else header

@@ -110,8 +110,12 @@ class Block(Struct):
     records: bytes
     """A list in MessagePack, compressed with Zstandard."""
 
+    @property
+    def content(self) -> bytes:
+        return zstd.decompress(self.records)
+
     def unpacked(self, kind: type[T]) -> list[T]:
-        return msgspec.msgpack.decode(zstd.decompress(self.records), type=list[kind])  # type: ignore[valid-type]
+        return msgspec.msgpack.decode(self.content, type=list[kind])  # type: ignore[valid-type]
 
 
 class _Keys(Struct):

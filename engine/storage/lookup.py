@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from engine.storage.log import Log
+from engine.text import encodable
 
 T = TypeVar("T")
 
@@ -27,13 +28,16 @@ def whole_lines(log: Log, start: int = 0) -> Iterator[tuple[int, bytes]]:
             length *= 8
 
 
-def lines_with(log: Log, *texts: bytes, any_case: bool = False) -> Iterator[bytes]:
+def spelt_in_json(text: str) -> bytes:
+    return msgspec.json.encode(encodable(text))[1:-1]
+
+
+def lines_with(log: Log, *texts: bytes) -> Iterator[bytes]:
     """The lines that hold one of the texts, once for each text."""
     for _, block in whole_lines(log):
-        searched = block.lower() if any_case else block
         for text in texts:
             end = 0
-            while (found := searched.find(text, end)) >= 0:
+            while (found := block.find(text, end)) >= 0:
                 start, end = block.rfind(b"\n", 0, found) + 1, block.index(b"\n", found) + 1
                 yield block[start:end]
 

@@ -21,6 +21,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.api.models import DEFAULT_CAP, ChatRequest, Message
+from engine.api.records import Summary
 from engine.digests import digest
 from engine.storage import kept
 from engine.storage.calls import CALLS, MOVES, Asked, Call, Claim, Renamed, content_of, key_of
@@ -115,6 +116,12 @@ def _is_same(old: object, now: object, folder: Path) -> bool:
     project = Path(old.removesuffix(str(now)))
     has_moved = not (os.path.isfile(old) or Path.cwd() in project.parents)
     return has_moved or (project / os.path.relpath(folder)).exists()
+
+
+def statuses_left_out(summary: Summary | None) -> tuple[str, ...]:
+    """Results of format 1 have a score of 0 where they have none. Only the summary says so."""
+    is_left_out = summary and summary.detail.get("unscored") == "left out"
+    return ("unreadable", "truncated") if is_left_out else ()
 
 
 def converted(folder: Path, name: str) -> Log | None:

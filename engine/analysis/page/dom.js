@@ -1,5 +1,7 @@
 // Builds elements and writes figures. Text only ever enters the page as text nodes.
 
+const MOST_WIDE_COLUMNS = 5;
+
 const $ = (selector) => document.querySelector(selector);
 
 /** `name` is a tag with any classes, as in "p.quiet". Attributes, if any, come before children. */
@@ -23,24 +25,44 @@ function fill(element, ...children) {
   return element;
 }
 
-/** The first cell of each row is its heading. `classes` gives columns' classes, by number. */
+/** Fills an element anew if its content has changed. The reader's place in it stays. */
+function refill(element, content) {
+  const all = (selector, root = element) => [...root.querySelectorAll(selector)];
+  const fresh = fill(element.cloneNode(), content);
+  const open = all("details").map((details) => details.open);
+  all("details", fresh).forEach((details, n) => (details.open = open[n] ?? details.open));
+  if (fresh.isEqualNode(element)) return;
+  const focused = all("a, button, summary").indexOf(document.activeElement);
+  const scrolled = all(".scroller").map((scroller) => scroller.scrollLeft);
+  element.replaceChildren(...fresh.childNodes);
+  all(".scroller").forEach((scroller, n) => scrolled[n] && (scroller.scrollLeft = scrolled[n]));
+  const control = all("a, button, summary")[focused];
+  (control?.disabled ? all("button:enabled")[0] : control)?.focus({ preventScroll: true });
+}
+
+const partition = (list, test) => [list.filter(test), list.filter((each) => !test(each))];
+
+/**
+ * The first cell of each row is its heading. `classes` gives columns' classes, by number.
+ * A column with nothing in it is left out.
+ */
 function table(headings, rows, { name = "table", classes = {} } = {}) {
+  const used = [...headings.keys()].filter((n) => rows.some((row) => row[n]));
   const cell = (content, n) =>
     n === 0
       ? html("th", { scope: "row" }, content)
       : html(`td.${classes[n] ?? ""}`, { "data-heading": headings[n] }, content);
-  const head = html(
-    "tr",
-    headings.map((heading) => html("th", { scope: "col" }, heading)),
-  );
-  const body = rows.map((row) => html("tr", row.map(cell)));
-  return html("div.scroller", html(name, html("thead", head), html("tbody", body)));
+  const head = used.map((n) => html("th", { scope: "col" }, html("span", headings[n])));
+  const body = rows.map((row) => used.map((n) => cell(row[n], n)));
+  const lines = (cells) => cells.map((line) => html("tr", line));
+  return html("div.scroller", html(name, html("thead", lines([head])), html("tbody", lines(body))));
 }
 
 /** A table with a column for each run. */
 function runsAcross(heading, runs, rows) {
-  const name = `table.runs-across${runs.length > 5 ? ".many" : ""}`;
-  return table([heading, ...runs.map((run) => run.name)], rows, { name });
+  const name = `table.runs-across${runs.length > MOST_WIDE_COLUMNS ? ".many" : ""}`;
+  const names = runs.map((run) => (run.state ? `${run.name} (${run.state})` : run.name));
+  return table([heading, ...names], rows, { name });
 }
 
 const count = (number) => number.toLocaleString("en");
@@ -54,7 +76,13 @@ function dollars(cost) {
 }
 
 const figureText = (figure) =>
-  html("span.figure", html("b", points(figure.value)), " ", html("span.quiet", range(figure)));
+  html(
+    "span.figure",
+    { title: range(figure) },
+    html("b", points(figure.value)),
+    " ",
+    html("span.quiet", range(figure)),
+  );
 
 /** From 0 to 100, or from -100 if a figure reaches below 0, as kappa can. */
 function scaleFor(figures) {

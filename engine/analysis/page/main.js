@@ -1,90 +1,87 @@
-// Keeps the page in step with the URL, and with runs that are still going.
+// Keeps the page in step with the URL, and with its runs.
 
-const SECONDS_BETWEEN_UPDATES = 3;
+const SECONDS_BETWEEN_UPDATES = 2;
 const SECTIONS = {
-  best: bestView,
-  money: moneyView,
-  weak: weakView,
-  bias: biasView,
-  runs: runsView,
+  best: bestSection,
+  money: moneySection,
+  weak: weakSection,
+  bias: biasSection,
+  runs: runsSection,
 };
+
+/** A snapshot, with what the page looks up in it as maps and sets. */
+function indexed(snapshot) {
+  const kinds = snapshot.kinds.map((kind) => new Map(kind));
+  const subsets = new Set(kinds.flatMap((kind) => [...kind.keys()]).filter(Boolean));
+  const standings = snapshot.overview.groups.flatMap((group) => group.conclusion.standings);
+  const overview = { ...snapshot.overview, subsets, order: standings.map((each) => each.run) };
+  return { ...snapshot, kinds, overview, disputed: new Set(snapshot.disputed) };
+}
+
+function notify(text) {
+  document.querySelectorAll(".notice").forEach((notice) => refill(notice, text));
+}
 
 class Page {
   constructor(source) {
     this.source = source;
-    this.turn = 0;
+    this.turn = 0; // a reply that comes in a later turn than its request is dropped
     addEventListener("hashchange", () => this.attempt(this.showItems()));
     addEventListener("resize", () => this.snapshot && this.showSection("money"));
+    addEventListener("keydown", ({ key, altKey }) => {
+      const direction = { ArrowLeft: -1, ArrowRight: 1 }[key];
+      if (direction && !altKey && $("#item").open) this.attempt(this.step(direction));
+    });
     $("#filters").onsubmit = (event) => event.preventDefault();
     $("#filters").oninput = ({ target }) => this.filter(target);
-    $("#previous").onclick = () => this.step(-1);
-    $("#next").onclick = () => this.step(1);
+    $("#previous").onclick = () => this.attempt(this.step(-1));
+    $("#next").onclick = () => this.attempt(this.step(1));
     $("#close").onclick = () => $("#item").close();
-    $("#item").onclose = () => $("#item").open || go({ item: "" });
-    $("#item").onkeydown = ({ key, altKey }) =>
-      altKey || this.step({ ArrowLeft: -1, ArrowRight: 1 }[key]);
+    $("#item").onclose = () => $("#item").open || go({ item: "", task: "" });
   }
 
+  /** Whatever was outdated is shown again with the next snapshot. */
   attempt(work) {
-    return work.catch((error) => fill($("#status"), error.message));
+    return work.catch((error) => error instanceof Outdated || notify(error.message));
+  }
+
+  async follow() {
+    await this.attempt(this.update());
+    if (!this.source.isServed) return;
+    const isBusy = this.snapshot?.is_reading && !$(".notice").textContent;
+    setTimeout(() => this.follow(), isBusy ? 0 : 1000 * SECONDS_BETWEEN_UPDATES);
   }
 
   async update() {
     const snapshot = await this.source.snapshot();
-    const { is_reading: isReading, is_live: isLive } = snapshot;
-    const isServed = this.source instanceof ServerSource;
-    const summary = JSON.stringify([snapshot.overview, isReading]);
-    if (isReading || summary !== this.summary) await this.show(snapshot, summary !== this.summary);
-    this.summary = summary;
-    const live = isLive && isServed && "A run has not ended. This page follows it.";
-    fill(
-      $("#status"),
-      isReading ? "Still reading the results, so some items show as not run…" : live,
-    );
-    if (isServed && (isReading || isLive)) {
-      setTimeout(() => this.attempt(this.update()), isReading ? 0 : 1000 * SECONDS_BETWEEN_UPDATES);
-    }
+    if (snapshot) this.showOverview(indexed(snapshot));
+    if (snapshot || $(".notice").textContent) await this.showItems();
+    notify("");
   }
 
-  async show(snapshot, hasNewOverview) {
-    this.snapshot = { ...snapshot, cells: snapshot.cells.map(cellOf) };
-    this.subsets = new Set(this.snapshot.cells.flatMap((cell) => [...cell.subsets.keys()]));
-    this.order = snapshot.overview.groups.flatMap((group) =>
-      group.entries.map((entry) => entry.run),
-    );
-    this.filters = null;
+  showOverview(snapshot) {
+    this.snapshot = snapshot;
+    const reading = snapshot.is_reading && "Still reading the results, so some show as not run…";
+    const isFollowed = snapshot.is_live && this.source.isServed;
+    refill($("#status"), reading || (isFollowed && "A run has not ended. This page follows it."));
     $("main").hidden = false;
-    if (hasNewOverview) Object.keys(SECTIONS).forEach((id) => this.showSection(id));
+    Object.keys(SECTIONS).forEach((id) => this.showSection(id));
     const link = (section) => {
       const onclick = (event) => (event.preventDefault(), goTo(section));
       return html("a", { href: "#", onclick }, section.querySelector("h2").textContent);
     };
-    keepingPlace(
-      $("nav"),
-      [...document.querySelectorAll("main > section:not([hidden])")].map(link),
-    );
-    fillFilters(this.snapshot, this.subsets);
-    await this.showItems();
+    refill($("nav"), [...document.querySelectorAll("main > section:not([hidden])")].map(link));
+    fillFilters(snapshot);
   }
 
   showSection(id) {
-    const { groups, runs } = this.snapshot.overview;
-    const context = id === "money" ? $("main").clientWidth : this;
-    const views = groups.map((group) => {
-      const view = SECTIONS[id](group, runs, context);
-      const benchmarks = new Set(group.entries.map((entry) => runs[entry.run].benchmark));
-      return view && [groups.length > 1 && html("h3", [...benchmarks].join(", ")), view];
+    const { overview } = this.snapshot;
+    const views = overview.groups.map((group) => {
+      const view = SECTIONS[id](group, overview);
+      return view && [overview.groups.length > 1 && html("h3", group.title), view];
     });
     $(`#${id}`).hidden = !views.some(Boolean);
-    keepingPlace($(`#${id} > div`), views);
-  }
-
-  /** The subsets that a group's unfinished items are in. */
-  subsetsOf(group) {
-    const { cells, columns, overview } = this.snapshot;
-    const unfinished = group.entries.filter((entry) => overview.runs[entry.run].state);
-    const numbers = unfinished.flatMap((entry) => [...new Set(columns[entry.run])]);
-    return [...new Set(numbers.flatMap((number) => [...cells[number].subsets.keys()]))];
+    refill($(`#${id} > div`), views);
   }
 
   filter({ name, value }) {
@@ -95,89 +92,86 @@ class Page {
   }
 
   async showItems() {
+    if (!this.snapshot) return;
     const turn = ++this.turn;
-    const { item, page: wanted, ...filters } = currentState();
+    const { item, task, ...state } = currentState();
     for (const control of $("#filters").elements) {
       if (control !== document.activeElement || control.name !== "text")
-        control.value = filters[control.name] ?? "";
+        control.value = state[control.name] ?? "";
     }
-    await this.match(filters);
-    const pages = Math.ceil(this.held.length / PAGE);
-    const page = Math.max(1, Math.min(parseInt(wanted) || 1, pages));
-    const listed = await this.source.listed(this.held.slice((page - 1) * PAGE, page * PAGE));
+    const text = state.text?.trim();
+    const found = text ? await this.source.search(text) : null;
+    if (turn === this.turn) await this.showList(state, found, turn);
+    if (turn === this.turn) await this.showItem(item, task, turn);
+    if (turn === this.turn && found && !found.is_done) this.attempt(this.showItems());
+  }
+
+  async showList(state, found, turn) {
+    const { snapshot, source } = this;
+    const places = matching(snapshot, state, found?.places);
+    const held = places.filter((place) => source.holds(place));
+    const pages = Math.ceil(held.length / PAGE);
+    const page = Math.max(1, Math.min(parseInt(state.page) || 1, pages));
+    const listed = await source.listed(held.slice((page - 1) * PAGE, page * PAGE));
     if (turn !== this.turn) return;
-    const total = this.snapshot.columns[0].length;
-    const isPartial =
-      filters.text && this.snapshot.columns[0].some((_, place) => !this.source.holds(place));
-    fill($("#count"), countText(this.matches, this.held.length, total, isPartial));
-    keepingPlace(
-      $("#list"),
-      listView(this.snapshot, listed, { ...filters, page: wanted }, this.order),
-    );
-    keepingPlace($("#pages"), pagesView(page, pages));
-    await this.showItem(item, turn);
+    this.held = held;
+    const counts = { matches: places.length, held: held.length, total: snapshot.columns[0].length };
+    const isPartial = found && snapshot.columns[0].some((_, place) => !source.holds(place));
+    refill($("#count"), countText({ ...counts, isPartial, isSearching: found && !found.is_done }));
+    refill($("#list"), listView(snapshot, listed, state));
+    refill($("#pages"), pagesView(page, pages));
   }
 
-  async match(filters) {
-    const text = filters.text?.trim();
-    if (text && this.search?.text !== text) {
-      fill($("#count"), "Searching…");
-      this.search = { text, found: this.source.search(text) };
-    }
-    const found = text ? await this.search.found : null;
-    if (hashOf(filters) === this.filters) return;
-    const places = matching(this.snapshot, filters, found);
-    this.filters = hashOf(filters);
-    this.matches = places.length;
-    this.held = places.filter((place) => this.source.holds(place));
-  }
-
-  async showItem(item, turn) {
-    const [dialog, last] = [$("#item"), this.opened];
-    if (!/^\d+$/.test(item)) {
-      this.opened = null;
+  async showItem(name, task, turn) {
+    const dialog = $("#item");
+    if (!name) {
       dialog.close();
-      return last && $(`#item-${last.item}`)?.focus();
+      if (this.opened) $(`#item-${this.place}`)?.focus();
+      this.opened = null;
+      return;
     }
-    const place = Number(item);
-    const cells = `${this.snapshot.columns.map((column) => column[place])}`;
-    if (last?.item === item && last.cells === cells) return;
-    const items = await this.source.item(place);
-    if (turn !== this.turn) return;
-    const name = items.find(Boolean)?.name;
-    fill($("#item-name"), name ?? "This item is not in the report");
-    fill($("#item > div"), name && itemView(items, this.snapshot.overview.runs, this.order));
-    this.opened = { item, cells };
-    if (!dialog.open) dialog.showModal();
-    dialog.scrollTop = 0;
+    const isSame = this.opened?.name === name && this.opened.task === task;
+    if (!isSame || this.opened.version !== this.versionOfItem()) {
+      const opened = await this.source.item(name, task);
+      if (turn !== this.turn) return;
+      const { runs, order } = this.snapshot.overview;
+      this.place = opened?.place;
+      this.opened = { name, task, version: this.versionOfItem() };
+      fill($("#item-name"), name);
+      const missing = html("p.warning", "This item is not in the report, or its row has changed.");
+      (isSame ? refill : fill)(
+        $("#item > div"),
+        opened ? itemView(opened.runs, runs, order) : missing,
+      );
+      if (!dialog.open) dialog.showModal();
+      if (!isSame) dialog.scrollTop = 0;
+    }
     $("#previous").ariaDisabled = this.neighbour(-1) === undefined;
     $("#next").ariaDisabled = this.neighbour(1) === undefined;
   }
 
+  /** It changes when the open item gets a result, or the runs start or end. */
+  versionOfItem() {
+    return `${[this.source.edition, ...this.snapshot.columns.map((column) => column[this.place])]}`;
+  }
+
   neighbour(direction) {
-    const position = this.held.indexOf(Number(currentState().item));
+    const position = this.held.indexOf(this.place);
     return position < 0 ? undefined : this.held[position + direction];
   }
 
-  step(direction) {
-    const item = this.neighbour(direction);
-    if (item === undefined) return;
-    const page = Math.floor(this.held.indexOf(item) / PAGE) + 1;
-    go({ item, page: page > 1 ? page : "" }, { replace: true });
+  async step(direction) {
+    const place = this.neighbour(direction);
+    if (place === undefined) return;
+    this.place = place;
+    this.turn++;
+    const [listed] = await this.source.listed([place]);
+    if (this.place !== place) return;
+    const [item, task] = listed.address;
+    const page = Math.floor(this.held.indexOf(place) / PAGE) + 1;
+    go({ item, task, page: page > 1 ? page : "" }, { replace: true });
   }
 }
 
-/** Fills an element anew, while the keyboard's focus and the open parts stay where they were. */
-function keepingPlace(element, content) {
-  const all = (selector) => [...element.querySelectorAll(selector)];
-  const focused = all("a, button, summary").indexOf(document.activeElement);
-  const open = all("details").map((details) => details.open);
-  fill(element, content);
-  all("details").forEach((details, n) => (details.open = open[n] ?? details.open));
-  const control = all("a, button, summary")[focused];
-  (control?.disabled ? all("button:enabled")[0] : control)?.focus({ preventScroll: true });
-}
-
 const embedded = JSON.parse($("#data").textContent);
-const page = new Page(embedded ? new EmbeddedSource(embedded) : new ServerSource());
-page.attempt(page.update());
+new Page(embedded ? new EmbeddedSource(embedded) : new ServerSource()).follow();

@@ -1,4 +1,6 @@
-// The two sources of the page's data. An item is named by its place in the snapshot's columns.
+// The two sources of the page's data. A place is an item's index in the latest snapshot's columns.
+
+const folded = (text) => text.normalize("NFC").toLowerCase();
 
 /** A single file has every item's outcome, but the texts of only some. */
 class EmbeddedSource {
@@ -13,23 +15,27 @@ class EmbeddedSource {
   }
 
   async listed(places) {
-    return places.map((place) => this.unpacked(this.items[place][0]));
+    return places.map((place) => this.unpacked(this.items[place].listed));
   }
 
-  async item(place) {
-    return this.holds(place) ? this.unpacked(this.items[place][1]) : [];
+  async item(name, task = "") {
+    const isMeant = ([ownName, ownTask]) => ownName === name && ownTask.startsWith(task);
+    const [place] = this.placesWhere((item) => isMeant(this.unpacked(item.address)));
+    return place === undefined ? null : this.unpacked(this.items[place].opened);
   }
 
   async search(text) {
-    const wanted = text.toLowerCase();
-    const lines = this.texts.map((line) => line.toLowerCase().includes(wanted));
-    const has = (value) => {
-      if (typeof value === "string") return value.toLowerCase().includes(wanted);
-      if (value?.lines) return value.lines.some((number) => lines[number]);
-      return value instanceof Object && Object.values(value).some(has);
-    };
+    this.foldedTexts ??= this.texts.map(folded);
+    const wanted = folded(text);
+    const hasText = this.foldedTexts.map((line) => line.includes(wanted));
+    const named = this.placesWhere((item) => this.unpacked(item.ids).includes(text));
+    const showing = this.placesWhere((item) => item.shown.some((line) => hasText[line]));
+    return { places: [...new Set([...named, ...showing])], is_done: true };
+  }
+
+  placesWhere(test) {
     return Object.keys(this.items)
-      .filter((place) => has(this.items[place]))
+      .filter((place) => test(this.items[place]))
       .map(Number);
   }
 
@@ -41,21 +47,37 @@ class EmbeddedSource {
   }
 }
 
+/** The runs have changed since the last snapshot, so its places mean nothing to the server. */
+class Outdated extends Error {}
+
 class ServerSource {
+  isServed = true;
+  edition = 0;
+  progress = 0;
+
   holds = () => true;
-  snapshot = () => this.ask("snapshot");
+  item = (name, task = "") => this.ask("item", Object.entries({ name, task }));
+  search = (text) => this.ask("search", [["text", text]]);
   listed = (places) =>
     this.ask(
       "listed",
       places.map((place) => ["place", place]),
     );
-  item = (place) => this.ask("item", { place });
-  search = (text) => this.ask("search", { text });
+
+  /** Gives nothing if the last one still holds. */
+  async snapshot() {
+    const news = await this.ask("snapshot", [["progress", this.progress]]);
+    if (news) [this.edition, this.progress] = [news.edition, news.progress];
+    return news?.snapshot;
+  }
 
   async ask(question, query) {
-    const response = await fetch(`${question}?${new URLSearchParams(query)}`).catch(() => {
+    const parameters = new URLSearchParams([["edition", this.edition], ...query]);
+    const response = await fetch(`${question}?${parameters}`).catch(() => null);
+    // Another server on the same port has another secret.
+    if (!response || response.status === 403)
       throw new Error("The server has stopped. Start engine view again, and open its new address.");
-    });
+    if (response.status === 205) throw new Outdated();
     if (!response.ok) throw new Error(await response.text());
     return response.json();
   }

@@ -1,17 +1,13 @@
 import json
 import re
-from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from checkers import Judge
 from engine import Completion, Engine, InputError, compare
-from engine.analysis.grid import Grid
-from engine.analysis.overview import overview_of
-from engine.analysis.standings import on_shared_items
+from engine.analysis.standings import conclusions_of
 from engine.cli.main import main
-from engine.storage.folder import SavedRun
 from tests.support import read_jsonl
 
 
@@ -150,13 +146,6 @@ async def test_a_gate_and_an_export_see_scores_below_zero(harmful, drop):
     assert found.difference.low < -drop < found.difference.high
     assert main(["export", "run", "--rows", "--out", "rows.jsonl"]) == 0
     assert read_jsonl("rows.jsonl")[0]["engine_raw_score"] == -3
-    with (
-        SavedRun(Path("before")) as before,
-        SavedRun(Path("run")) as after,
-        closing(Grid([before, after])) as grid,
-    ):
-        grid.read()
-        (group,) = overview_of(grid, is_read=True).groups
-        shared = on_shared_items(grid, grid.columns)
-    assert f"{100 * drop:.1f}" in group.entries[1].gap
-    assert shared.standings[1].figure.value == pytest.approx(max(1 - drop, 0))
+    (conclusion,) = conclusions_of([Path("before"), Path("run")], ["before", "run"])
+    assert f"margin is {100 * drop:.1f}" in conclusion.standings[1].remark
+    assert conclusion.standings[1].figure.value == pytest.approx(max(1 - drop, 0))

@@ -73,10 +73,9 @@ async def test_the_gate(capsys, count, old, new, status, said):
     assert said in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("other", [{"count": 4}, {"count": 6}, {"count": 5, "text": "edited"}])
-async def test_runs_on_different_data_are_refused(capsys, other):
+async def test_runs_with_the_same_ids_on_different_data_are_refused(capsys):
     await record("old", 5)
-    await record("new", **other)
+    await record("new", 5, text="edited")
     assert main(["compare", "old", "new"]) == 2
     assert "not on the same data" in capsys.readouterr().err
 
@@ -194,15 +193,16 @@ async def test_ifevals_instructions_are_subsets(capsys):
     )
 
 
-async def test_incomplete_runs_are_ranked_on_the_items_that_all_finished(capsys):
+async def test_runs_that_failed_on_many_items_change_no_others_score(capsys):
     behaviours = {
         "weak": {"wrong": range(0, 100, 2)},
         "strong": {"broken": range(20, 100)},
         "dead": {"broken": range(100)},
     }
-    print_ranking([(n, Path(n), await record(n, 100, **b)) for n, b in behaviours.items()])
+    ended = [(n, Path(n), await record(n, 100, hostile=None, **b)) for n, b in behaviours.items()]
+    print_ranking(ended)
     _, *lines = capsys.readouterr().out.splitlines()
-    assert re.match(r"1 +strong +strong +shared items +100.00 .* incomplete$", lines[0])
-    assert re.match(r"2 +weak +weak +shared items +52.63 .* unknown$", lines[1])
-    assert re.match(r"- +dead +dead .* incomplete$", lines[2])
-    assert "the 19 items that all the ranked runs finished" in lines[4]
+    assert re.match(r"- +weak +weak +score +50.00 .* unknown$", lines[0])
+    assert re.match(r"- +strong +strong +20/100 .* has errors$", lines[1])
+    assert re.match(r"- +dead +dead +0/100 .* has errors$", lines[2])
+    assert lines[5] == "Not finished, and so not ranked: strong and dead (has errors)."

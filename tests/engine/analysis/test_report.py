@@ -28,7 +28,7 @@ from tests.support.provider import longer_wins, user_text
 HOSTILE = '</script><img src=x onerror="document.title=1">$data'
 LONG_REPLY = "A_word_without_any_break" * 200 + "\nAnd many more words.\n" * 400
 
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=20_000)
 
 FIRST_FAULT = """() => {
   const luminance = (colour) => {
@@ -74,7 +74,7 @@ async def browser(anyio_backend):
 async def page(browser):
     """No test may leave an error in the console, or have the page load from anywhere else."""
     page, faults, requests = await browser.new_page(), [], []
-    page.set_default_timeout(60_000)
+    page.set_default_timeout(20_000)
     page.on("pageerror", lambda error: faults.append(str(error)))
     page.on("console", lambda message: faults.append(message.text))
     page.on("request", lambda request: requests.append(request.url))
@@ -140,11 +140,11 @@ async def test_the_questions_are_answered_and_lead_to_the_items(page, provider):
     best = await page.inner_text("#best")
     assert "its lead over openai/cheap could be chance" in best
     gap = compare("best", "cheap", "poor")[1].difference
-    assert f"+30.0 points ({-100 * gap.high:.1f} to {-100 * gap.low:.1f}): real" in best
+    assert f"30.0 points ({-100 * gap.high:.1f} to {-100 * gap.low:.1f}): real" in best
     assert "cheapest first: openai/cheap, openai/best." in await page.inner_text("#money")
     assert sorted(await page.locator(".chart .name").all_text_contents()) == ranked
-    longest = page.locator("#bias h3:has-text('picks_longest') + div tbody tr").last
-    assert re.search(r"poor\s+66\.7 .*\s100\.0\s", await longest.inner_text())
+    longest = page.locator("#bias details:has-text('poor') tr:has-text('picks_longest')")
+    assert re.search(r"66\.7 .*\s100\.0\s", await longest.inner_text())
 
     weakest = page.locator("#weak tbody tr").first
     await expect(weakest.locator("th")).to_have_text(HOSTILE)
@@ -192,7 +192,9 @@ async def test_a_stopped_run_is_marked_and_not_ranked_by_progress(page, provider
         budget = {"price": (0, 1000), "max_tokens": 10, "max_cost": 0.105}
         await judge(provider, rows, "openai/strong", "strong", n_concurrent=1, **budget)
     await open_report(page, "strong")
-    assert "The run stopped, with 10 of 60 items finished" in await page.inner_text("#runs")
+    answer = await page.inner_text("#best")
+    assert "It stopped at its budget after 10 of 60 items" in answer
+    assert "raise --max-cost to go on" in answer
     assert "With no score yet: late." in await page.inner_text("#weak")
     await page.select_option("[name=outcome]", "failed")
     await expect(page.locator("#count")).to_have_text("0 of 60 items.")
@@ -201,8 +203,8 @@ async def test_a_stopped_run_is_marked_and_not_ranked_by_progress(page, provider
     await judge(provider, rows, "openai/weak", "weak")
     await open_report(page, "weak", "strong")
     ranked = await page.locator("#best tbody th").all_text_contents()
-    assert ranked == ["1. openai/strongincomplete", "2. openai/weak"]
-    assert await page.locator("#best td b").all_inner_texts() == ["100.0", "80.0"]
+    assert ranked == ["openai/weak", "openai/strong out of budget"]
+    assert await page.locator("#best td b").all_inner_texts() == ["96.7", "100.0"]
 
 
 class Says:
@@ -220,7 +222,7 @@ async def test_rubrics_show_their_verdicts_and_every_subset(page):
     await Engine().run(Judge(**rubric, label="label"), "labelled")
     await open_report(page, "plain")
     assert await page.locator("#list .outcome").nth(1).inner_text() == "no"
-    assert "wrong" not in await page.inner_text("main")
+    assert "wrong" not in await page.inner_text("#list")
     assert await page.locator("#weak tbody tr").count() == 70
     await open_report(page, "labelled")
     kappa = page.locator("#runs tr:has-text('kappa')")
@@ -244,6 +246,9 @@ async def test_a_weak_instruction_leads_to_the_responses_that_broke_it(page):
     await open_report(page, "run")
     await page.click("#weak tr:has-text('no_comma') td a")
     await expect(page.locator("#count")).to_have_text("2 of 3 items.")
+    for outcome, count in (("right", 1), ("wrong", 2)):
+        await page.select_option("[name=outcome]", outcome)
+        await expect(page.locator("#count")).to_have_text(f"{count} of 3 items.")
     text = await open_item(page, "1")
     assert all(part in text for part in ("Say 1.", texts[1], "wanted no commas, found 1"))
     await assert_readable_on_a_phone(page)
@@ -318,7 +323,8 @@ async def test_an_arena_and_a_run_that_a_rule_stopped_are_ranked_apart(page, pro
     models = page.locator("#best table:has-text('Win rate') tbody th")
     assert sorted(await models.all_inner_texts()) == ["new", "old"]
     text = await open_item(page, await page.locator("#list tbody a").first.inner_text())
-    assert "answer 1 (new) I am new." in text
+    assert "answer of new I am new." in text
+    await expect(page.locator("#best .answer").first).to_contain_text("new and old tie")
     assert "wins new 50%, old 50%" in text
     assert "order A = old, B = new" in text
 
@@ -338,6 +344,9 @@ async def test_an_arenas_lead_is_not_called_real_without_a_word_on_style(page, p
         "With style controlled, it has no clear lead over terse."
     )
     await expect(page.locator("#best")).to_contain_text("cannot tell style from substance")
+    assert set(await page.locator("#list td .outcome").all_inner_texts()) == {"padded won"}
+    text = await open_item(page, await page.locator("#list tbody a").first.inner_text())
+    assert text.count("vote padded won") == 2
     await assert_readable_on_a_phone(page)
 
 
@@ -349,9 +358,10 @@ async def test_labels_added_to_a_finished_run_correct_it_and_mark_its_mistakes(p
     for given in (None, labels):
         await Engine().run(Judge(model="openai/j", dataset=rows, labels=given, **rubric), "run")
     await open_report(page, "run")
-    await expect(page.locator("#best")).to_contain_text("labels, the score of openai/j is 75.0")
-    await page.locator("#filters [name=outcome]").select_option("wrong")
-    await expect(page.locator("#count")).to_have_text("5 of 40 items.")
+    await expect(page.locator("#best")).to_contain_text("labels, the score is 75.0")
+    for outcome in ("wrong", "failed"):
+        await page.select_option("[name=outcome]", outcome)
+        await expect(page.locator("#count")).to_have_text("5 of 40 items.")
     assert "label no" in await open_item(page, "4")
 
 
@@ -430,7 +440,7 @@ async def test_the_server_answers_only_its_own_page_about_its_own_runs(provider)
     await judge(provider, pairs(2), out="run")
     with viewing("run") as url:
         status, body = get(url + "snapshot")
-        assert (status, len(json.loads(body)["columns"][0])) == (200, 2)
+        assert (status, len(json.loads(body)["snapshot"]["columns"][0])) == (200, 2)
         strangers = [
             {"Host": "example.test"},
             {"Origin": "http://example.test"},
@@ -438,9 +448,9 @@ async def test_the_server_answers_only_its_own_page_about_its_own_runs(provider)
         ]
         assert {get(url + "snapshot", **headers)[0] for headers in strangers} == {403}
         assert {get(url, path)[0] for path in ("/", "/snapshot", "/guess/snapshot")} == {403}
-        others = ("run.json", "../run/run.json", "item", "item?place=x")
+        others = ("run.json", "../run/run.json", "item", "listed?place=x")
         assert {get(url, urlsplit(url).path + path)[0] for path in others} == {404}
-        assert get(url, f"{urlsplit(url).path}item?place=-1") == (200, b"[]")
+        assert get(url, f"{urlsplit(url).path}listed?place=-1") == (200, b"[]")
 
 
 def test_the_command_prints_its_address_and_ends_at_ctrl_c():

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from engine import Sample
-from engine.analysis.compare import paired_difference
+from engine.analysis.margins import paired_difference
 from engine.api.stats import weighted
 
 TRIALS = 1000

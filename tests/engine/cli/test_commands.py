@@ -42,9 +42,7 @@ def test_a_matrix_over_two_providers_ends_in_one_ranked_table(provider):
     assert finished.returncode == 3
     ranked = re.findall(r"^\d +rewardbench-gen (\S+)", finished.stdout, re.MULTILINE)
     assert ranked == ["lab/wise"] * 2 + ["lab/../lazy"] * 2
-    assert (
-        len(re.findall(r"^- +rewardbench-gen locked/m .*incomplete$", finished.stdout, re.M)) == 2
-    )
+    assert len(re.findall(r"^- +rewardbench-gen locked/m .*stopped$", finished.stdout, re.M)) == 2
     assert "Total cost: $0.0096" in finished.stdout
     assert "locked/m: the key was refused" in finished.stderr
     assert len(list(Path("project/out").glob("*/summary.json"))) == 6
@@ -268,7 +266,8 @@ def test_out_takes_in_the_runs_that_name_their_own_folder(capsys):
     assert len(list(Path("other").glob("*/summary.json"))) == 2
     assert Path("other/mine").is_dir()
     assert not Path("runs").exists()
-    assert main(["report", "other"]) == 2
+    assert main(["report", "other"]) == 0
+    assert main(["show", "other"]) == 2
     assert "other/*" in capsys.readouterr().err
 
 

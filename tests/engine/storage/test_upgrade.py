@@ -169,7 +169,7 @@ def test_it_is_compared_reported_exported_and_viewed(name, capsys):
     assert {result["id"] for result in read_jsonl("results.jsonl")} == ids
     with viewing(name) as url:
         assert httpx.get(f"{url}snapshot").is_success
-        assert all(httpx.get(f"{url}item?place=0").json())
+        assert all(httpx.get(f"{url}item", params={"name": min(ids)}).json()["runs"])
 
 
 @pytest.mark.parametrize("name", [n for n in COMMANDS if n != "featurebench"], indirect=True)

@@ -152,7 +152,7 @@ def test_a_budget_leaves_a_fair_comparison_and_the_race_then_goes_on(judges):
     assert finished.returncode == 0, finished.stderr
     lines = finished.stdout.splitlines()
     assert re.match(r"1 +rewardbench-gen openai/p95 +won ", lines[1])
-    assert re.match(r"4 +\S+ openai/p10 +dropped by \S+ openai/p\d\d +\S+ +\d\d/400 ", lines[4])
+    assert re.match(r"- +\S+ openai/p10 +dropped by \S+ openai/p\d\d +\S+ +\d\d/400 ", lines[4])
     assert re.search(r"of 1,600 items and saved \d\d%. It cost \$0.\d+, where all", lines[-1])
     assert len(judges.bodies) == len({json.dumps(body) for body in judges.bodies})
 
