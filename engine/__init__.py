@@ -18,6 +18,7 @@ from engine.api.models import (
 )
 from engine.api.options import Option
 from engine.api.ports import Ports
+from engine.api.python import Finished, Program, PythonSpec
 from engine.api.records import (
     Artefacts,
     Estimate,
@@ -53,6 +54,7 @@ __all__ = [
     "Engine",
     "EngineError",
     "Estimate",
+    "Finished",
     "FinishedRun",
     "InputError",
     "Item",
@@ -64,8 +66,10 @@ __all__ = [
     "Outcome",
     "OverLimit",
     "Ports",
+    "Program",
     "Progress",
     "Provider",
+    "PythonSpec",
     "Responder",
     "Result",
     "RewardFunction",

@@ -33,16 +33,16 @@ class Engine:
         self,
         n_concurrent: int = 64,
         *,
-        n_containers: int = 4,
+        n_containers: int | None = None,
         gpu_ids: Sequence[str | int] | None = None,
         holders_per_gpu: int = 1,
         providers: Mapping[str, Provider] | None = None,
         http_client: "httpx.AsyncClient | None" = None,
         ray_address: str | None = None,
     ) -> None:
-        _at_least_one(
-            n_concurrent=n_concurrent, n_containers=n_containers, holders_per_gpu=holders_per_gpu
-        )
+        _at_least_one(n_concurrent=n_concurrent, holders_per_gpu=holders_per_gpu)
+        if n_containers is not None:
+            _at_least_one(n_containers=n_containers)
         for name, provider in (providers or {}).items():
             if not isinstance(provider, Provider):
                 raise InputError(f"`providers[{name!r}]` must be a Provider(base_url=…)")

@@ -1,17 +1,23 @@
 """Whose a container is, and removing it."""
 
+import logging
 import os
+import secrets
 import socket
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import anyio
 from aiodocker import Docker, DockerError
 from aiodocker.utils import clean_filters
 
-from adapters.docker.daemon import NOT_FOUND
+from adapters.docker.daemon import FAULTS, NOT_FOUND
 from engine.digests import digest
 from engine.tasks import gather
+from engine.threads import in_thread
+
+log = logging.getLogger("engine")
 
 MACHINE = "async-eval-engine.machine"
 PROCESS = "async-eval-engine.process"
@@ -30,6 +36,21 @@ def this_machine() -> str:
     return digest(parts)
 
 
+@asynccontextmanager
+async def owning(docker: Docker) -> AsyncIterator[dict[str, str]]:
+    """The labels for containers that must not outlive the block. Killed runs' are removed first."""
+    machine, run = await in_thread(this_machine), secrets.token_hex(8)
+    with suppress(*FAULTS):
+        if count := await remove_orphans(docker, machine):
+            log.info("Removed %d container(s) that a killed run had left.", count)
+    try:
+        yield {MACHINE: machine, PROCESS: str(os.getpid()), RUN: run}
+    finally:
+        # For any whose removal failed, or that asyncio's own cancellation kept from it.
+        with anyio.CancelScope(shield=True), suppress(*FAULTS):
+            await gather([remove(docker, name) for name in await _labelled(docker, RUN, run)])
+
+
 async def remove(docker: Docker, name: str) -> None:
     """Kill a container and wait until it is gone, even if the caller has been cancelled."""
     container = docker.containers.container(name)
@@ -43,10 +64,6 @@ async def remove(docker: Docker, name: str) -> None:
                 if error.status != _ALREADY_GOING:
                     raise
             await anyio.sleep(0.05)
-
-
-async def remove_run(docker: Docker, run: str) -> None:
-    await gather([remove(docker, name) for name in await _labelled(docker, RUN, run)])
 
 
 async def remove_orphans(docker: Docker, machine: str) -> int:

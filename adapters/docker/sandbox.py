@@ -102,25 +102,19 @@ class DockerSandbox:
 
 @asynccontextmanager
 async def open_sandbox(spec: SandboxSpec) -> AsyncIterator[Sandbox]:
-    machine, run = await in_thread(owners.this_machine), secrets.token_hex(8)
-    labels = {owners.MACHINE: machine, owners.PROCESS: str(os.getpid()), owners.RUN: run}
     async with spec.shared(("docker", *map(os.environ.get, _WHICH_DAEMON)), connect) as docker:
-        info = await facts(docker)
-        sandbox = DockerSandbox(docker, spec, await _host(docker, info), Disk(info), labels)
-        with suppress(*FAULTS):
-            if count := await owners.remove_orphans(docker, machine):
-                log.info("Removed %d container(s) that a killed run had left.", count)
+        info, sandbox = await facts(docker), None
         try:
-            async with task_group() as group:
+            async with owners.owning(docker) as labels, task_group() as group:
+                sandbox = DockerSandbox(docker, spec, await _host(docker, info), Disk(info), labels)
                 group.start_soon(sandbox.tell_of_long_phases)
                 group.start_soon(sandbox.watch_disk)
                 yield sandbox
                 group.cancel_scope.cancel()
         finally:
-            # For any whose removal failed, or that asyncio's own cancellation kept from it.
             with anyio.CancelScope(shield=True), suppress(*FAULTS):
-                await owners.remove_run(docker, run)
-                await sandbox.images.remove_unused()
+                if sandbox:
+                    await sandbox.images.remove_unused()
 
 
 async def diagnose() -> str:

@@ -32,13 +32,13 @@ watch
 while IFS= read -r -d '' order; do eval "$order"; done
 """
 
-_STDOUT = 1
+STDOUT = 1
 _STATUS_SIZE = 3
 _KILLED = b"end"
 _TIME_TO_KILL = 60.0
 
 
-def _is_open(stream: Stream) -> bool:
+def is_open(stream: Stream) -> bool:
     """aiodocker has no way to ask, and fails an assertion on a stream that the daemon closed."""
     connection = stream._resp and stream._resp.connection
     return bool(connection and connection.transport)
@@ -78,7 +78,7 @@ class Shell:
     async def _send(self, order: str, content: bytes = b"") -> None:
         if "\0" in order:
             raise ValueError("a command or path cannot hold a NUL")
-        if not _is_open(self._stream):
+        if not is_open(self._stream):
             raise EOFError("the container has ended")
         if self._is_busy:
             raise EOFError("an earlier call was cancelled or is still going; renew the container")
@@ -98,7 +98,7 @@ class Shell:
             self._unread = self._unread[-ending:]
             if (message := await self._stream.read_out()) is None:
                 raise EOFError("the container has ended")
-            if message.stream == _STDOUT:
+            if message.stream == STDOUT:
                 self._unread += message.data
 
 

@@ -18,6 +18,7 @@ from engine.api.benchmark import Benchmark, Needs
 from engine.api.models import Assessment, ChatModel, ChatRequest, Completion, Conversations
 from engine.api.options import Option
 from engine.api.ports import Ports
+from engine.api.python import Python
 from engine.api.records import Item, Outcome
 from engine.api.sandbox import Sandbox
 from engine.calls.control import RunControl
@@ -114,7 +115,7 @@ def _resources(plan: Plan, place: Place) -> Resources:
         gpus = GpuPool(None, plan.holders_per_gpu)
     else:
         gpus = RayGpus(place.gpus if place.containers else 0, plan.holders_per_gpu)
-    return Resources(1, max(1, int(place.containers)), gpus, providers={})
+    return Resources(1, int(place.containers) or None, gpus, providers={})
 
 
 class _WithNeeds(Benchmark, kw_only=True, frozen=True):
@@ -156,6 +157,10 @@ class _ViaDriver(Ports):
     @property
     def sandbox(self) -> Sandbox:
         return declared(self._here.sandbox, 'sandbox="docker"')
+
+    @property
+    def python(self) -> Python:
+        return declared(self._here.python, "python=PythonSpec()")
 
 
 class _Relayed(AnnouncedQuota):

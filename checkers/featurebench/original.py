@@ -8,16 +8,19 @@ import anyio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from checkers.featurebench import cache, scripts
+from checkers.featurebench import scripts
 from checkers.featurebench.junit import having
 from checkers.featurebench.testbed import FileRun, Removal, Survey, program
 from checkers.featurebench.trials import Trials
 from checkers.featurebench.verdicts import lost_passes
 from engine.digests import digest
 from engine.errors import ItemError
+from engine.storage.cache import Cache
 from engine.threads import in_thread
 
 _OUTPUT_KEPT = 20_000
+
+cache = Cache("featurebench")
 
 
 class Original(Struct, frozen=True):

@@ -7,7 +7,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from checkers.featurebench import cache, verdicts
+from checkers.featurebench import verdicts
+from checkers.featurebench.original import cache
 from checkers.featurebench.grading import Grader
 from checkers.featurebench.junit import function_of
 from checkers.featurebench.original import Original

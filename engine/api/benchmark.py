@@ -22,6 +22,7 @@ from engine.api import options
 from engine.api.descriptions import Description, RunDescription, describe_plainly
 from engine.api.models import ChatModel, RewardModel
 from engine.api.options import Count, Fraction, Option
+from engine.api.python import PythonSpec
 from engine.api.records import Item, Outcome, Result, Scores, Summary
 from engine.api.stats import Sample, weighted
 from engine.datasets.columns import Columns
@@ -51,6 +52,7 @@ class Needs(Struct, frozen=True, kw_only=True):
     """Its number in `Ports.complete` is the one after those of `chat`."""
     reward: str | RewardModel | None = None
     sandbox: str | None = None
+    python: PythonSpec | None = None
     compute: bool = False
     settings: Mapping[str, Any] = {}
     """For adapters: whatever can change a reply, such as a dtype or a chat template."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from engine.api.models import Assessment, ChatRequest, Completion, Conversations
+from engine.api.python import Python
 from engine.api.sandbox import Sandbox
 
 T = TypeVar("T")
@@ -46,3 +47,8 @@ class Ports(ABC):
     @abstractmethod
     def sandbox(self) -> Sandbox:
         """Starts throwaway containers."""
+
+    @property
+    @abstractmethod
+    def python(self) -> Python:
+        """Runs short Python programs in warm sandboxes."""

@@ -7,7 +7,9 @@ from typing import Any
 
 from msgspec import Struct
 
+from engine import plugins
 from engine.api.models import ChatModel, ChatRequest, Completion, Message
+from engine.api.python import Finished, Program, Python
 from engine.api.sandbox import Sandbox, SandboxSpec
 from engine.calls.batches import open_batch_sender
 from engine.calls.billing import BudgetReached
@@ -26,6 +28,7 @@ from engine.scheduling.cpu import CpuQueue, open_cpu_queue
 from engine.scheduling.limiter import RateLimiter
 from engine.scheduling.processes import open_process_pool
 from engine.scheduling.slots import Share
+from engine.threads import in_thread
 
 Connect = Callable[[int, int], Awaitable[ChatModel]]
 """From the numbers of a member and of its replica, the model that makes one attempt there."""
@@ -40,10 +43,11 @@ class OnThisMachine(Struct, frozen=True):
     reward: Any = None
     sandbox: Sandbox | None = None
     cpu: CpuQueue | None = None
+    python: Python | None = None
 
     @property
     def in_hand(self) -> int:
-        return most_in_hand(*self.chat.values(), self.reward, self.sandbox, self.cpu)
+        return most_in_hand(*self.chat.values(), self.reward, self.sandbox, self.cpu, self.python)
 
 
 @asynccontextmanager
@@ -62,7 +66,7 @@ async def open_live(context: Context) -> AsyncIterator[Services]:
         )
         evaluate = Evaluator(plan.benchmark).evaluate
         yield Services(
-            evaluate=evaluate, chat=chat, reward=here.reward, sandbox=here.sandbox, cpu=here.cpu
+            evaluate=evaluate, chat=chat, reward=here.reward, sandbox=here.sandbox, cpu=here.cpu, python=here.python,
         )
 
 
@@ -70,11 +74,15 @@ async def open_live(context: Context) -> AsyncIterator[Services]:
 async def open_offline(
     context: Context, senders: Sequence[Sender] = (), reward: Any = None, *, quiet: bool = False
 ) -> AsyncIterator[Services]:
-    """Nothing is sent or started. Without stand-ins, a call with no saved reply fails its item."""
+    """Nothing is sent. Without stand-ins, a call with no saved reply fails its item.
+
+    A `quiet` pass is one that the user did not ask for, or only a forecast, so it runs no program.
+    """
     plan, absent = context.plan, _Unavailable()
     async with AsyncExitStack() as stack:
         cpu = await _open_cpu(plan, context.control, stack)
-        context.control.tasks.size = most_in_hand(cpu)
+        python = absent if quiet else await _open_python(plan, stack)
+        context.control.tasks.size = most_in_hand(cpu, python)
         yield Services(
             evaluate=Evaluator(plan.benchmark, quiet=quiet).evaluate,
             chat=[
@@ -84,6 +92,7 @@ async def open_offline(
             reward=reward or absent,
             sandbox=absent,
             cpu=cpu,
+            python=python,
         )
 
 
@@ -91,6 +100,7 @@ async def open_on_this_machine(
     plan: Plan, control: RunControl, stack: AsyncExitStack
 ) -> OnThisMachine:
     needs, resources, models = plan.needs, plan.resources, LoadedModels()
+    python = await _open_python(plan, stack)
     if plan.loaders or plan.loads_reward:
         models = await stack.enter_async_context(_shared_models(plan, control))
     sandbox = None
@@ -105,7 +115,7 @@ async def open_on_this_machine(
         sandbox = await stack.enter_async_context(plan.sandbox(spec))
     reward = None if isinstance(needs.reward, str) else needs.reward
     cpu = await _open_cpu(plan, control, stack)
-    return OnThisMachine(models.chat, models.reward or reward, sandbox, cpu)
+    return OnThisMachine(models.chat, models.reward or reward, sandbox, cpu, python)
 
 
 async def open_chat(
@@ -185,6 +195,14 @@ async def _open_cpu(plan: Plan, control: RunControl, stack: AsyncExitStack) -> C
     return await enter(open_cpu_queue(processes, control.progress.planned))
 
 
+async def _open_python(plan: Plan, stack: AsyncExitStack) -> Python | None:
+    if not plan.needs.python:
+        return None
+    opener = await in_thread(plugins.load, "pythons", "warm")
+    python: Python = await stack.enter_async_context(opener(plan.needs.python, plan.resources))
+    return python
+
+
 @asynccontextmanager
 async def _shared_models(plan: Plan, control: RunControl) -> AsyncIterator[LoadedModels]:
     shared, key = plan.resources.shared, plan.models_key
@@ -216,3 +234,6 @@ class _Unavailable:
         raise ItemError("no container is started")
 
     image = container
+
+    async def run(self, program: Program, *, cached: bool = False) -> Finished:
+        raise ItemError("no program is run")

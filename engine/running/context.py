@@ -7,6 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from engine.api.models import JointRewardModel, RewardModel
+from engine.api.python import Python
 from engine.api.records import Item, Outcome
 from engine.api.sandbox import Sandbox
 from engine.calls.billing import Billing, Budget
@@ -62,6 +63,7 @@ class Services(Struct, kw_only=True):
     reward: RewardModel | JointRewardModel | None = None
     sandbox: Sandbox | None = None
     cpu: CpuQueue | None = None
+    python: Python | None = None
 
 
 Backend = Callable[[Context], AbstractAsyncContextManager[Services]]

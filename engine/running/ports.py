@@ -20,6 +20,7 @@ from engine.api.models import (
 )
 from engine.api.options import label
 from engine.api.ports import Ports
+from engine.api.python import Python
 from engine.api.records import FREE, ItemHeader
 from engine.api.sandbox import Sandbox
 from engine.calls.billing import BudgetReached
@@ -130,6 +131,10 @@ class ItemPorts(Ports):
     @property
     def sandbox(self) -> Sandbox:
         return declared(self._services.sandbox, 'sandbox="docker"')
+
+    @property
+    def python(self) -> Python:
+        return declared(self._services.python, "python=PythonSpec()")
 
     def _ask(self, model: str, request: object, cap: int | None) -> Asked:
         content = content_of(model, request)

@@ -22,13 +22,14 @@ from engine.errors import EngineError, RunStopped
 from engine.running.sharing import SharedContexts
 from engine.scheduling.gpus import GpuPool
 from engine.scheduling.limiter import Limits, ModelQuota
-from engine.scheduling.slots import Slots
+from engine.scheduling.slots import Slots, cores
 from engine.tasks import BackgroundTask, Notifier
 from engine.threads import engine_limiter, in_thread
 
 log = logging.getLogger("engine")
 
 _WAIT_FOR_SERVER = 30.0
+_CONTAINERS = 4
 _SHORT_THREADS = 32
 _SUMMARY_THREADS = 8
 _CHECKS_AT_ONCE = 4
@@ -49,7 +50,7 @@ class Resources:
     def __init__(
         self,
         n_concurrent: int,
-        n_containers: int,
+        n_containers: int | None,
         gpus: GpuPool,
         *,
         providers: Mapping[str, Provider],
@@ -61,7 +62,9 @@ class Resources:
         self.http_client = http_client
         self.ray_address = ray_address
         self.requests = Slots(n_concurrent)
-        self.containers = Slots(n_containers)
+        self.containers = Slots(n_containers or _CONTAINERS)
+        self.programs = Slots(n_containers or cores())
+        """For warm sandboxes, each of which keeps one core busy."""
         self.quotas: defaultdict[tuple[str, str], ModelQuota] = defaultdict(ModelQuota)
         self.wait_for_server = _WAIT_FOR_SERVER
         """The default for runs that do not set `wait_for_server`."""

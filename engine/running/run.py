@@ -265,9 +265,9 @@ class RunJob(Job):
         )
 
     async def _check_sandbox(self, out: Path) -> None:
-        """Containers' results are set aside only if they can be made again."""
+        """Results from a sandbox are set aside only if they can be made again."""
         plan = self._plan
-        if not (plan.sandbox and is_run(out)) or plan.cluster:
+        if not ((plan.sandbox or plan.needs.python) and is_run(out)) or plan.cluster:
             return
         if (await in_thread(read_manifest, out)).made_by != plan.manifest.made_by:
             async with AsyncExitStack() as stack:

@@ -2,6 +2,8 @@
 
 import asyncio
 import math
+import os
+import sys
 from collections import deque
 from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -14,6 +16,10 @@ Target = tuple[str, str]
 """A server's address, and a model's name."""
 
 _STALLED_AFTER = 1.0
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 class Slots:

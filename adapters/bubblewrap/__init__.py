@@ -1,0 +1,1 @@
+"""Warm sandboxes that need no daemon and no root."""

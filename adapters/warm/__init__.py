@@ -1,0 +1,1 @@
+"""Keeps sandboxes warm, each with one Python that forks for every program."""
