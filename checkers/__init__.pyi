@@ -1,4 +1,5 @@
 from .arena.benchmark import Arena as Arena
+from .code.benchmark import Code as Code
 from .featurebench.benchmark import FeatureBench as FeatureBench
 from .generate.benchmark import Generate as Generate
 from .ifeval.benchmark import IFEval as IFEval

@@ -126,7 +126,7 @@ def _libraries(python: Path) -> Iterator[list[str]]:
     """Other packages are hidden, because some hold data sets with their tests."""
     own = Path(sys.base_prefix).resolve()
     library = Path(sysconfig.get_path("stdlib")).resolve()
-    for path in dict.fromkeys(map(Path, (*_SYSTEM, own / "lib", library, python))):
+    for path in dict.fromkeys([*map(Path, _SYSTEM), own / "lib", library, python]):
         yield ["--perms", "0755", "--dir", str(path.parent), "--ro-bind-try", str(path), str(path)]
     for folder in site.getsitepackages([str(own)]):
         if Path(folder).is_dir() and Path(folder).is_relative_to(own / "lib"):

@@ -72,7 +72,8 @@ class Pool:
             await gather([sandbox.aclose() for sandbox in self._idle])
 
     async def _load_or_run(self, key: str, order: Sequence[bytes], slots: Share) -> Finished:
-        if finished := await in_thread(_saved.load, key, Finished):
+        finished: Finished | None = await in_thread(_saved.load, key, Finished)
+        if finished:
             return finished
         async with slots.slot():
             started = monotonic()

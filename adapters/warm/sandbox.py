@@ -2,14 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager
-from importlib.resources import files
 from typing import Protocol
 
 import anyio
 import msgspec
 
 from adapters.warm.inside.wire import ORDER, REPLY
-from engine.api.python import Finished, Program, PythonSpec
+from engine.api.python import Finished, Program, PythonSpec, sources_of
 from engine.errors import RunStopped
 
 _TIME_TO_START = 300.0
@@ -119,9 +118,8 @@ class WarmSandbox:
 
 def settings_of(spec: PythonSpec) -> bytes:
     """The first line that a sandbox is sent. This blocks."""
-    own = {f"{_INSIDE}.{name}": (files(_INSIDE) / f"{name}.py").read_text() for name in _MODULES}
     limits = {name: getattr(spec, name) for name in ("memory", "disk", "processes", "output")}
-    return msgspec.json.encode([own, limits, spec.modules]) + b"\n"
+    return msgspec.json.encode([sources_of(_INSIDE, _MODULES), limits, spec.modules]) + b"\n"
 
 
 def order_of(program: Program) -> list[bytes]:

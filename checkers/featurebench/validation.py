@@ -8,10 +8,9 @@ from typing import Literal
 from msgspec import Struct
 
 from checkers.featurebench import verdicts
-from checkers.featurebench.original import cache
 from checkers.featurebench.grading import Grader
 from checkers.featurebench.junit import function_of
-from checkers.featurebench.original import Original
+from checkers.featurebench.original import Original, cache
 from checkers.featurebench.testbed import FileRun
 from checkers.featurebench.trials import Trials
 from engine.api.records import Result

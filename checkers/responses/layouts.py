@@ -25,7 +25,7 @@ from engine.errors import InputError
 
 Fields = Mapping[str, Any]
 
-_NAMES = ("key", *ID_COLUMNS)
+_NAMES = ("key", *ID_COLUMNS, "task_id")
 _ANSWERS = ("output", "completion")
 _MODELS = ("model", "generator", "model_id")
 _FINISHES = ("finish", "engine_finish", "finish_reason", "stop_reason", "finishReason")
@@ -159,6 +159,8 @@ def _in_our_layout(fields: Fields, data: Data) -> tuple[str | None, Fields]:
         return None, fields
     if isinstance(choices := fields.get("choices"), list) and "question_id" in fields:
         return "Arena-Hard's answers", {**fields, "responses": list(map(_only_turn, choices))}
+    if "task_id" in fields and "solution" in fields:
+        return "EvalPlus's samples", {**fields, "response": fields["solution"]}
     if name := next((name for name in _ANSWERS if name in fields), None):
         return f"responses in `{name}`", {**fields, "response": fields[name]}
     return _from_conversation(fields)

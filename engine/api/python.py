@@ -1,6 +1,7 @@
 """The port that runs short Python programs in warm sandboxes, thousands of times a minute."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from importlib.resources import files
 from typing import Literal, Protocol
 
 from msgspec import Struct
@@ -59,3 +60,9 @@ class Python(Protocol):
 
         With `cached`, an equal program is run once, and a slow success is kept between runs.
         """
+
+
+def sources_of(package: str, modules: Iterable[str]) -> dict[str, str]:
+    """Some of a package's modules, as `PythonSpec.modules` takes them. This blocks."""
+    sources = {f"{package}.{n}": (files(package) / f"{n}.py").read_text("utf-8") for n in modules}
+    return {package: "", **sources}

@@ -37,7 +37,9 @@ class Settings(Struct, kw_only=True, frozen=True):
     """The engine's own limits: the top-level keys of `engine.toml`, and flags of every run."""
 
     n_concurrent: Annotated[Count, Option("API requests in flight.")] = 64
-    n_containers: Annotated[Count | None, Option("Containers (default: 4) or warm sandboxes (one a core) at once.")] = None
+    n_containers: Annotated[
+        Count | None, Option("Containers (default: 4) or warm sandboxes (one a core) at once.")
+    ] = None
     gpu_ids: Annotated[
         str | list[int | str] | None, Option("The GPUs to use, as 0,1 (default: all visible).")
     ] = None

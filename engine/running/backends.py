@@ -66,7 +66,12 @@ async def open_live(context: Context) -> AsyncIterator[Services]:
         )
         evaluate = Evaluator(plan.benchmark).evaluate
         yield Services(
-            evaluate=evaluate, chat=chat, reward=here.reward, sandbox=here.sandbox, cpu=here.cpu, python=here.python,
+            evaluate=evaluate,
+            chat=chat,
+            reward=here.reward,
+            sandbox=here.sandbox,
+            cpu=here.cpu,
+            python=here.python,
         )
 
 

@@ -17,6 +17,7 @@ from anyio.streams.buffered import BufferedByteReceiveStream
 
 from engine.errors import ItemError, OverLimit, describe
 from engine.scheduling import worker
+from engine.scheduling.slots import cores
 from engine.scheduling.worker import Answer, Answered, Job, Limited, NoProcess, dumps, loads
 
 _WORKER = f"import sys; sys.path[:] = sys.argv[1:]; from {worker.__name__} import serve; serve()"
@@ -125,11 +126,10 @@ class ProcessPool:
     """An engine's worker processes, one for each core, which its runs borrow in turn."""
 
     def __init__(self) -> None:
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self.workers = [Worker() for _ in range(cores)]
+        self.workers = [Worker() for _ in range(cores())]
         # A stack, so that no more processes are started than the work keeps busy.
         self._idle = self.workers.copy()
-        self._free = anyio.Semaphore(cores, fast_acquire=True)
+        self._free = anyio.Semaphore(len(self.workers), fast_acquire=True)
 
     async def call_all(self, jobs: list[Job], wait: float) -> Answered | None:
         """The answers, or `None` if no process became free within `wait` seconds."""

@@ -72,11 +72,13 @@ class Filter:
 
 
 def refuse_the_host() -> None:
-    """The supervisor kills every process and deletes every file in reach, so none may be others'."""
-    if os.getpid() != 1 or [name for name in os.listdir("/proc") if name.isdigit()] != ["1"]:
+    """The supervisor kills every process and deletes every file in reach. None may be others'."""
+    if os.getpid() != 1 or [path.name for path in Path("/proc").glob("[0-9]*")] != ["1"]:
         raise SystemExit("it shares its processes with the host")
     is_sealed = os.statvfs("/").f_flag & os.ST_RDONLY
-    if not (is_sealed and all(os.path.ismount(f) and not os.listdir(f) for f in writable())):
+    if not (
+        is_sealed and all(f.is_mount() and not any(f.iterdir()) for f in map(Path, writable()))
+    ):
         raise SystemExit("it shares its files with the host")
 
 

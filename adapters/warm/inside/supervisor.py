@@ -70,7 +70,7 @@ class Supervisor:
             cpu_seconds, idle_seconds, *sizes = ORDER.unpack(header)
             source, examiner, stdin = files = [_received(size) for size in sizes]
             stdout, stderr = outputs = [os.memfd_create("output") for _ in range(2)]
-            ends = _socket.socketpair() if sizes[1] else ()
+            ends: tuple[_socket.socket, ...] = _socket.socketpair() if sizes[1] else ()
             # The examiner comes first, as the program may use up the processes at once.
             if not (lead := os.fork() if ends else -1):
                 ends[0].close()

@@ -84,7 +84,9 @@ async def test_each_limit_holds_and_the_next_program_is_unharmed(options):
             assert await printed(python, "print(input() * 2)", stdin=b"ab") == "abab"
 
 
-async def test_a_program_has_no_root_no_network_and_none_of_our_files(options, tmp_path, monkeypatch):
+async def test_a_program_has_no_root_no_network_and_none_of_our_files(
+    options, tmp_path, monkeypatch
+):
     monkeypatch.setenv("SOME_API_KEY", "secret")
     (tmp_path / "ours").touch()
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -140,13 +142,17 @@ print(seen)
 
 
 async def test_a_program_cannot_reach_into_its_examiner(options):
-    examiner = "said = program.socket.recv(9); import colorsys; print(said.decode().strip(), input())"
+    examiner = (
+        "said = program.socket.recv(9); import colorsys; print(said.decode().strip(), input())"
+    )
     async with opened(options) as python:
         assert await printed(python, PRIES, examiner=examiner, stdin=b"tests") == "0 tests"
 
 
 async def test_a_cached_program_runs_once_and_a_slow_one_is_kept_between_engines():
-    program = Program(f"import os, time; time.sleep(0.1); print(os.urandom(9)) # {secrets.token_hex()}")
+    program = Program(
+        f"import os, time; time.sleep(0.1); print(os.urandom(9)) # {secrets.token_hex()}"
+    )
     async with opened(sandbox(), 2) as python:
         first, second = await gather([python.run(program, cached=True) for _ in range(2)])
         assert first == second != await python.run(program)

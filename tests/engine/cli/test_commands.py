@@ -162,7 +162,9 @@ def test_help_begins_with_a_benchmarks_own_options(capsys, benchmark, first):
 
 @pytest.mark.parametrize("benchmark", sorted(plugins.names("benchmarks")))
 def test_help_offers_containers_only_where_there_are_any(capsys, benchmark):
-    assert ("--n-containers" in flags_in_help(capsys, benchmark)) == (benchmark == "featurebench")
+    assert ("--n-containers" in flags_in_help(capsys, benchmark)) == (
+        benchmark in ("code", "featurebench")
+    )
 
 
 def test_a_template_in_a_matrix_is_short_in_the_title_and_keeps_its_folder():

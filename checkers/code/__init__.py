@@ -1,0 +1,1 @@
+"""Generated Python against its tests."""
