@@ -9,13 +9,16 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 from urllib.request import ProxyHandler, build_opener
 
 from benchmarks_perf.measure import ENGINE, Measured, measure, report
 from benchmarks_perf.pairs import write_pairs
 from benchmarks_perf.server import Behaviour, serving
+from engine.storage.kept import INPUTS, REQUESTS
 
 SWEEP, TURNS = 20_000, 3
 RUBRIC = "Which is better?\n\n{{ prompt }}\n\nA: {{ chosen }}\n\nB: {{ rejected }}"
@@ -37,7 +40,7 @@ def cost_of_keeping(url: str, folder: Path) -> None:
             times.append(run.cpu_seconds)
     ratio = min(seconds["true"]) / min(seconds["false"])
     added = 1e6 * (min(seconds["true"]) - min(seconds["false"])) / SWEEP
-    kept = sum(path.stat().st_size for path in (folder / "true-0").glob("kept_*"))
+    kept = sum(path.stat().st_size for path in map((folder / "true-0").joinpath, (INPUTS, REQUESTS)))
     report(
         f"{SWEEP:,} pairs: CPU with inputs kept, over without",
         f"{ratio:.2f}, or {added:.0f} µs an item",
@@ -46,6 +49,13 @@ def cost_of_keeping(url: str, folder: Path) -> None:
         f"{SWEEP:,} pairs: size of the kept files, over the data's",
         f"{kept / data.stat().st_size:.2f}",
     )
+
+
+def search(ask: Callable[[str], Any], text: str, until: str) -> str:
+    started = time.perf_counter()
+    while not (found := ask(f"search?text={quote(text)}"))[until] and not found["is_done"]:
+        pass
+    return f"{time.perf_counter() - started:.1f} s"
 
 
 def view(run: Path) -> None:
@@ -60,16 +70,20 @@ def view(run: Path) -> None:
                 return json.load(reply)
 
         try:
-            snapshot = ask("snapshot")
+            snapshot = ask("snapshot")["snapshot"]
             ask("listed?" + "&".join(f"place={place}" for place in range(25)))
             report("view: the scores and the first items", f"{time.perf_counter() - started:.1f} s")
             while snapshot["is_reading"]:
-                snapshot = ask("snapshot")
+                snapshot = ask("snapshot")["snapshot"]
             report("view: every item's outcome", f"{time.perf_counter() - started:.1f} s")
-            started, last = time.perf_counter(), len(snapshot["columns"][0]) - 1
-            if not ask(f"item?place={last}")[0]["exchanges"][0]["prompt"]:
+            name = ask(f"listed?place={len(snapshot['columns'][0]) - 1}")[0]["address"][0]
+            started = time.perf_counter()
+            if not ask(f"item?name={quote(name)}")["runs"][0]["exchanges"][0]["prompt"]:
                 raise SystemExit("the last item has no prompt")
             report("view: opening the last item", f"{time.perf_counter() - started:.1f} s")
+            for what, text in {"an id": name, "a common word": "the"}.items():
+                report(f"view: first hits for {what}", search(ask, text, "places"))
+            report("view: a whole search for an absent word", search(ask, "xyzzy", "is_done"))
         finally:
             server.terminate()
         report("view: memory", f"{os.wait4(server.pid, 0)[2].ru_maxrss / 1024:.0f} MiB")

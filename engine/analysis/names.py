@@ -42,10 +42,12 @@ def _with_settings(run: SavedRun, alike: Sequence[SavedRun]) -> str:
     differing = [
         f"{name}={shortened(as_text(value))}"
         for name, value in run.manifest.options.items()
+        if value is not None and name != "model"
         if any(other.manifest.options.get(name) != value for other in alike)
     ]
-    is_cell = 0 < len(differing) <= 3 and _NAMED_BY_THE_ENGINE.fullmatch(run.path.name)
-    return f"{run.model} ({', '.join(differing)})" if is_cell else run.title
+    if len(differing) > 3 or not _NAMED_BY_THE_ENGINE.fullmatch(run.path.name):
+        return run.title
+    return f"{run.model} ({', '.join(differing)})" if differing else run.model
 
 
 def shortened(value: str) -> str:

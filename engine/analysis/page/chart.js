@@ -1,6 +1,6 @@
 // The chart of score against cost. Its names stand in a column, so that none can cover another.
 
-const CHART = { left: 36, top: 28, leastHeight: 250, line: 15, gap: 5, leader: 26, freeSlot: 44 };
+const CHART = { left: 36, top: 28, leastHeight: 250, line: 15, gap: 5, leader: 14, freeSlot: 34 };
 
 /** An axis from pixel `from` to pixel `to`, with round ticks that take in all the values. */
 function linearAxis(values, from, to, wanted = 4) {
@@ -23,13 +23,19 @@ function costAxis(costs, from, to) {
   if (!(most / least >= 10)) return linearAxis([0, ...paid], from, to, to - from < 300 ? 2 : 4);
   const hasFree = paid.length < costs.length;
   const start = from + (hasFree ? CHART.freeSlot : 0);
-  const [first, last] = [Math.floor(Math.log10(least)), Math.ceil(Math.log10(most))];
-  const powers = Array.from({ length: last - first + 1 }, (_, n) => 10 ** (first + n));
+  const [low, high] = [Math.log10(least) - 0.1, Math.log10(most) + 0.1];
+  const powers = Array.from(
+    { length: Math.floor(high) - Math.floor(low) + 1 },
+    (_, n) => Math.floor(low) + n,
+  );
+  const factors = high - low > 3 ? [1] : [1, 3];
+  const ticks = powers
+    .flatMap((power) => factors.map((factor) => factor * 10 ** power))
+    .filter((tick) => 10 ** low <= tick && tick <= 10 ** high);
   return {
     isLogarithmic: true,
-    ticks: hasFree ? [0, ...powers] : powers,
-    at: (cost) =>
-      cost ? start + ((to - start) * (Math.log10(cost) - first)) / (last - first) : from,
+    ticks: hasFree ? [0, ...ticks] : ticks,
+    at: (cost) => (cost ? start + ((to - start) * (Math.log10(cost) - low)) / (high - low) : from),
   };
 }
 
@@ -83,7 +89,7 @@ function costChart(buys, runs, metric, width) {
   const bottom = top + Math.max(needed, CHART.leastHeight);
   const costs = buys.map((buy) => buy.cost);
   const scores = buys.flatMap(({ figure }) => [figure.low, figure.high]);
-  const [x, y] = [costAxis(costs, left + 14, right), linearAxis(scores, bottom, top)];
+  const [x, y] = [costAxis(costs, left + 14, right), linearAxis(scores, bottom, top, 6)];
   for (const label of labels) [label.x, label.y] = [x.at(label.cost), y.at(label.figure.value)];
   const frontier = labels.filter((each) => each.beaten_by === null).map(({ x, y }) => `${x},${y}`);
   labels.sort((a, b) => a.y - b.y || a.x - b.x);
@@ -101,22 +107,22 @@ function costChart(buys, runs, metric, width) {
       svg("line.grid", { x1: x.at(tick), x2: x.at(tick), y1: top, y2: bottom }),
     ),
     costTicks(x, bottom + 18),
-    svg("text", { x: left, y: bottom + 38 }, `${across}. Dashed: the best buys.`),
+    svg("text", { x: left, y: bottom + 38 }, across),
     svg("polyline.frontier", { points: frontier.join(" ") }),
-    labels.map((label) => namedPoint(label, y, right)),
+    labels.map(({ x, figure }) =>
+      svg("line.range", { x1: x, x2: x, y1: y.at(figure.low), y2: y.at(figure.high) }),
+    ),
+    labels.map((label) => namedPoint(label, right)),
   );
 }
 
-function namedPoint({ x, y, figure, beaten_by: beatenBy, lines, top, height }, axis, right) {
+function namedPoint({ x, y, beaten_by: beatenBy, lines, top, height }, right) {
   const { line, leader, gap } = CHART;
   const lineOfName = (text, n) =>
     svg("tspan", { x: right + leader + 4, y: top + gap / 2 + line * n + 11 }, text);
   return svg(
     "g.point",
-    svg("polyline.leader", {
-      points: `${x},${y} ${right},${y} ${right + leader},${top + height / 2}`,
-    }),
-    svg("line.range", { x1: x, x2: x, y1: axis.at(figure.low), y2: axis.at(figure.high) }),
+    svg("line.leader", { x1: x, y1: y, x2: right + leader, y2: top + height / 2 }),
     svg(beatenBy === null ? "circle" : "circle.beaten", { cx: x, cy: y, r: 5 }),
     svg("text.name", lines.map(lineOfName)),
   );

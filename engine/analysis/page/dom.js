@@ -66,8 +66,13 @@ function runsAcross(heading, runs, rows) {
 }
 
 const count = (number) => number.toLocaleString("en");
-const points = (fraction) => (100 * fraction).toFixed(1);
 const range = (figure) => `${points(figure.low)} to ${points(figure.high)}`;
+
+/** An exact half goes to the even digit, as it does in the sentences that Python wrote. */
+function points(fraction) {
+  const value = 100 * fraction;
+  return (Math.abs(4 * value) % 2 === 1 ? Math.round(5 * value) / 5 : value).toFixed(1);
+}
 
 function dollars(cost) {
   if (cost === null) return "unknown";

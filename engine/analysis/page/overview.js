@@ -34,7 +34,9 @@ function standingsTable({ metric, standings }, runs) {
 
 /** One that the benchmark gave. Its cells are texts and figures. */
 function ownTable({ headings, rows }) {
-  const cell = (each) => (typeof each === "string" ? each : [figureText(each), intervalBar(each)]);
+  const text = (each, n) => (n ? html("span.figure", each) : each);
+  const cell = (each, n) =>
+    typeof each === "string" ? text(each, n) : [figureText(each), intervalBar(each)];
   return table(
     headings,
     rows.map((row) => row.map(cell)),

@@ -8,18 +8,20 @@ import shutil
 import signal
 import threading
 from contextlib import contextmanager
+from itertools import pairwise
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import pytest
 from playwright.async_api import async_playwright, expect
 
-from benchmarks_perf.featurebench_tasks import task, write_files
-from checkers import Arena, FeatureBench, IFEval, Judge, RewardBench2Gen
+from benchmarks_perf.featurebench_tasks import STUB, edit, task, write_files
+from checkers import Arena, FeatureBench, IFEval, Judge, RewardBench2Gen, RewardBenchGen
 from engine import Completion, Engine, RunStopped, compare
-from engine.analysis import report
+from engine.analysis import report, search
 from engine.analysis.server import ReportServer
 from engine.cli.main import main
+from engine.datasets import nesting
 from tests.support import ROOT, need, pairs, start_engine, write_jsonl
 from tests.support.docker import image
 from tests.support.judging import judge
@@ -48,7 +50,16 @@ FIRST_FAULT = """() => {
     const ratio = ink / luminance(behind(element)), text = element.textContent.slice(0, 60);
     if (Math.max(ratio, 1 / ratio) < 4.5) return `faint: ${text}`;
     if (parseFloat(style.fontSize) < 12) return `small: ${text}`;
-    if (box.left < 0 || box.right > innerWidth) return `off the screen: ${text}`;
+    const isScrolled = innerWidth > 736 && element.closest(".many");
+    if (!isScrolled && (box.left < 0 || box.right > innerWidth)) return `off the screen: ${text}`;
+    for (const node of element.childNodes) {
+      for (const word of node.data?.matchAll(/(?<![^ ])[a-z]{2,12}(?![^ ])/g) ?? []) {
+        const range = new Range();
+        range.setStart(node, word.index);
+        range.setEnd(node, word.index + word[0].length);
+        if (range.getClientRects().length > 1) return `broken word: ${word} in ${text}`;
+      }
+    }
   }
   return null;
 }"""
@@ -76,7 +87,7 @@ async def page(browser):
     page, faults, requests = await browser.new_page(), [], []
     page.set_default_timeout(20_000)
     page.on("pageerror", lambda error: faults.append(str(error)))
-    page.on("console", lambda message: faults.append(message.text))
+    page.on("console", lambda said: "ERR_CONNECTION" in said.text or faults.append(said.text))
     page.on("request", lambda request: requests.append(request.url))
     yield page
     await page.close()
@@ -96,8 +107,8 @@ async def open_item(page, name):
     return await page.locator("#item").text_content()
 
 
-async def assert_readable_on_a_phone(page):
-    await page.set_viewport_size({"width": 390, "height": 800})
+async def assert_readable(page, width=390):
+    await page.set_viewport_size({"width": width, "height": 800})
     for scheme in ("dark", "light"):
         await page.emulate_media(color_scheme=scheme)
         await page.evaluate("dispatchEvent(new Event('resize'))")
@@ -157,33 +168,54 @@ async def test_the_questions_are_answered_and_lead_to_the_items(page, provider):
     await expect(page.locator("#count")).to_have_text("18 of 60 items.")
     await page.fill("[name=text]", "QUESTION 5?")
     await expect(page.locator("#count")).to_have_text("1 of 60 items.")
-    await assert_readable_on_a_phone(page)
+    await assert_readable(page)
 
     text = await open_item(page, f"{HOSTILE}/5")
     assert text.count(LONG_REPLY) == 4
     assert text.count("A = answer 2, B = answer 1") == 3
     assert "answer 1 (right) A full answer." in text
     assert next(user_text(b) for b in provider.bodies if "Question 5?" in user_text(b)) in text
-    await assert_readable_on_a_phone(page)
+    await assert_readable(page)
     assert (await page.title(), await page.locator("img").count()) == ("Evaluation report", 0)
 
 
-async def test_nine_runs_are_named_and_the_keyboard_reaches_an_item(page, provider):
-    judges = {f"judge-{n}": (n % 3, 1 + n // 3) for n in range(9)}
-    await record_judges(provider, judges, count=6)
-    await open_report(page, *judges)
-    labels = [await label.bounding_box() for label in await page.locator(".chart .name").all()]
-    assert len({(box["x"], box["y"]) for box in labels}) == 9
-    assert len(set(await page.locator("#list thead th").all_inner_texts())) == 10
+async def test_thirty_runs_are_readable_at_every_width(page, provider):
+    names = [f"a-laboratory/judge-of-a-long-name-instruct-2026-{n}" for n in range(30)]
+    await record_judges(provider, {m: (n % 3, n**2 / 20) for n, m in enumerate(names)}, count=6)
+    await open_report(page, "a-laboratory")
+    await expect(page.locator(".chart")).to_contain_text("log scale")
+    await expect(page.locator(".chart")).to_contain_text("free")
+    for width in (390, 768, 960, 1280, 1920):
+        await assert_readable(page, width)
+        labels = await page.locator(".chart .name").evaluate_all(
+            "names => names.map(n => [n.getBBox().y, n.getBBox().height, n.textContent])"
+        )
+        assert {text.partition("openai/")[2] for *_, text in labels} == set(names)
+        assert all(a[0] + a[1] <= b[0] for a, b in pairwise(labels))
+    await page.set_viewport_size({"width": 1280, "height": 800})
+    twelfth = await page.locator("#weak tbody td").nth(11).bounding_box()
+    assert twelfth["x"] + twelfth["width"] < 1280
+    await page.locator("#weak tbody td").last.scroll_into_view_if_needed()
+    await expect(page.locator("#weak tbody th").last).to_be_in_viewport(ratio=0.9)
+
+
+async def test_the_keyboard_reaches_an_item_and_goes_on_from_inside_it(page, provider):
+    await record_judges(provider, {"run": (3, 1)}, count=30)
+    await open_report(page, "run")
     await page.focus("[name=text]")
     for key in ("Tab", "Enter"):
         await page.keyboard.press(key)
     await expect(page.locator("#item-name")).to_have_text("easy/0")
-    await page.keyboard.press("ArrowRight")
-    await expect(page.locator("#item-name")).to_have_text(f"{HOSTILE}/1")
+    await page.locator("#item summary").first.focus()
+    for name in (f"{HOSTILE}/1", "easy/2"):
+        await page.keyboard.press("ArrowRight")
+        await expect(page.locator("#item-name")).to_have_text(name)
     await page.keyboard.press("Escape")
-    await expect(page.locator("#item-1")).to_be_focused()
-    await assert_readable_on_a_phone(page)
+    await expect(page.locator("#item-2")).to_be_focused()
+    await page.set_viewport_size({"width": 800, "height": 400})
+    await page.click("#later")
+    await expect(page.get_by_role("link", name=f"{HOSTILE}/25")).to_be_in_viewport()
+    await assert_readable(page)
 
 
 async def test_a_stopped_run_is_marked_and_not_ranked_by_progress(page, provider):
@@ -251,7 +283,7 @@ async def test_a_weak_instruction_leads_to_the_responses_that_broke_it(page):
         await expect(page.locator("#count")).to_have_text(f"{count} of 3 items.")
     text = await open_item(page, "1")
     assert all(part in text for part in ("Say 1.", texts[1], "wanted no commas, found 1"))
-    await assert_readable_on_a_phone(page)
+    await assert_readable(page)
 
 
 async def test_rewardbench_2_shows_four_answers_and_the_ratings_of_ties(page, provider):
@@ -287,7 +319,7 @@ async def test_rewardbench_2_shows_four_answers_and_the_ratings_of_ties(page, pr
     await page.click("#close")
     text = await open_item(page, "Ties/tied:1")
     assert all(part in text for part in ("answer 2 (right) blue", "answer 3 (wrong)", "vote 7"))
-    await assert_readable_on_a_phone(page)
+    await assert_readable(page)
 
 
 @pytest.fixture
@@ -296,15 +328,17 @@ def docker_task():
     return task(image("TASK"), "a", 1)
 
 
-async def test_featurebench_is_filtered_by_level(docker_task, page, capsys):
-    tasks, predictions = write_files(Path("agent"), [(docker_task, "not a patch")])
+async def test_featurebench_shows_the_patch_and_every_failing_test(docker_task, page, capsys):
+    tasks, predictions = write_files(Path("agent"), [(docker_task, edit(STUB + "# Tried.\n"))])
     async with Engine(gpu_ids=[]) as engine:
         await engine.run(FeatureBench(predictions_path=predictions, dataset=tasks), "run")
     await open_report(page, "run")
     await page.select_option("[name=subset]", "lv1")
     text = await open_item(page, await page.inner_text("#list tbody a"))
-    assert all(part in text for part in ("not a patch", "patch rejected"))
-    await assert_readable_on_a_phone(page)
+    assert all(part in text for part in ("Make tests/test_shares.py pass", "tests failed"))
+    await expect(page.locator("#item pre:has-text('# Tried.')")).to_be_visible()
+    assert await page.locator("#item .label.bad:has-text('test_shares.py: test_')").count() > 1
+    await assert_readable(page)
     assert main(["show", "run", "--subset", "lv1"]) == 0
     assert "1 item(s)" in capsys.readouterr().err
 
@@ -347,7 +381,7 @@ async def test_an_arenas_lead_is_not_called_real_without_a_word_on_style(page, p
     assert set(await page.locator("#list td .outcome").all_inner_texts()) == {"padded won"}
     text = await open_item(page, await page.locator("#list tbody a").first.inner_text())
     assert text.count("vote padded won") == 2
-    await assert_readable_on_a_phone(page)
+    await assert_readable(page)
 
 
 async def test_labels_added_to_a_finished_run_correct_it_and_mark_its_mistakes(page, provider):
@@ -410,7 +444,7 @@ async def test_the_server_follows_a_run_in_progress(page, provider):
     while len(provider.bodies) < 30:
         await asyncio.sleep(0.01)
     with viewing("run") as url:
-        await page.goto(f"{url}#outcome=right")
+        await page.goto(f"{url}#text=having+weighed")
         await expect(page.locator("#count")).to_have_text("29 of 30 items.")
         await expect(page.locator("#best .state")).to_have_text("not ended")
         await page.click("#later")
@@ -423,6 +457,90 @@ async def test_the_server_follows_a_run_in_progress(page, provider):
         await page.fill("[name=text]", "question 17?")
         await expect(page.locator("#list tbody a")).to_have_text(["s/17"])
         await page.close()
+
+
+async def test_the_server_follows_a_stop_a_resume_and_an_added_run(page, provider):
+    budget = {"price": (0, 1000), "max_tokens": 10, "n_concurrent": 1}
+    with pytest.raises(RunStopped):
+        await judge(provider, pairs(30), "openai/a", "runs/a", max_cost=0.105, **budget)
+    with viewing("runs") as url:
+        await page.goto(f"{url}#outcome=right")
+        await expect(page.locator("#count")).to_have_text("10 of 30 items.")
+        await judge(provider, pairs(30), "openai/a", "runs/a", **budget)
+        await judge(provider, pairs(30), "openai/b", "runs/b")
+        await expect(page.locator("#best .answer")).to_have_text(
+            "openai/a and openai/b tie at 100.0."
+        )
+        await expect(page.locator("#count")).to_have_text("30 of 30 items.")
+        await page.locator("#runs").scroll_into_view_if_needed()
+    await expect(page.locator("body > header .notice")).to_contain_text("server has stopped")
+    await expect(page.locator("body > header .notice")).to_be_in_viewport()
+
+
+async def test_a_link_leads_to_its_game_after_a_model_is_added(page, provider):
+    provider.respond = lambda body: "[[A=B]]"
+    files = [
+        write_jsonl(f"{name}.jsonl", [{"id": n, "prompt": f"{n}?", "response": name} for n in range(4)])
+        for name in ("old", "new", "added")
+    ]
+    await Engine().run(Arena(model="openai/j", base_url=provider.url, answers=files[:2]), "arena")
+    with viewing("arena") as url:
+        await page.goto(url)
+        link = await page.get_by_role("link", name="3/new vs old").get_attribute("href")
+        await Engine().run(Arena(model="openai/j", base_url=provider.url, answers=files), "arena")
+        await page.goto(url + link)
+        await expect(page.locator("#item-name")).to_have_text("3/new vs old")
+        await expect(page.locator("#item .columns").nth(1)).to_have_text(
+            "answer of new newanswer of old old"
+        )
+        await page.close()
+
+
+class Thinks:
+    async def complete(self, request):
+        is_odd_one = "Question 7?" in request.messages[-1].content
+        return Completion("[[A]]", reasoning="A quandary." if is_odd_one else "Easy.")
+
+
+@pytest.mark.parametrize("way", ["file", "view", "view of a large run"])
+async def test_a_search_finds_what_a_reader_can_see(page, monkeypatch, way):
+    rows = pairs(100)
+    rows[3]["prompt"], rows[5]["prompt"] = "Is 91 a prime?", "Was it E\u0301lan, or a model?"
+    await Engine().run(RewardBenchGen(model=Thinks(), dataset=rows), "run")
+    monkeypatch.setattr(search, "_MOST_READ_IN_FULL", 0 if "large" in way else 100)
+    wanted = {"91": [91, 3], "model": [5], "QUANDARY": [7], "élan": [5], "finished_at": []}
+    with viewing("run") as url:
+        await (open_report(page, "run") if way == "file" else page.goto(url))
+        for text, numbers in wanted.items():
+            await page.fill("[name=text]", text)
+            await page.wait_for_url(re.compile(f"text={quote(text)}$"))
+            await expect(page.locator("#count")).to_have_text(f"{len(numbers)} of 100 items.")
+            await expect(page.locator("#list tbody a")).to_have_text([f"s/{n}" for n in numbers])
+        await page.close()
+
+
+async def test_one_filter_lists_every_technical_failure(page, provider):
+    def respond(body):
+        is_lost = "Question 1?" in user_text(body) or (
+            "Question 2?" in user_text(body) and "[[A]]" in longer_wins(body)
+        )
+        return "Hard to say." if is_lost else longer_wins(body)
+
+    provider.respond = respond
+    await judge(provider, pairs(4), out="run", orders="all")
+    await open_report(page, "run")
+    await page.select_option("[name=outcome]", "technical")
+    await expect(page.locator("#list tbody a")).to_have_text(["s/1", "s/2"])
+    await expect(page.locator("#list td").last).to_contain_text("right where read a vote was lost")
+
+
+def test_a_folder_with_deep_rows_is_reported(monkeypatch):
+    monkeypatch.setattr(nesting, "MOST_LEVELS", 1000)
+    Path("rows.jsonl").write_text('{"id": 1, "a": ' + '{"a": ' * 400 + "1" + "}" * 401)
+    rubric = Judge(model=Says(), dataset="rows.jsonl", template="no {{ id }}", choices=["yes", "no"])
+    asyncio.run(Engine().run(rubric, "run"))
+    assert main(["report", "run"]) == 0
+    assert "a.a.a" in Path("report.html").read_text()
 
 
 def get(url, path=None, **headers):
