@@ -40,7 +40,9 @@ def cost_of_keeping(url: str, folder: Path) -> None:
             times.append(run.cpu_seconds)
     ratio = min(seconds["true"]) / min(seconds["false"])
     added = 1e6 * (min(seconds["true"]) - min(seconds["false"])) / SWEEP
-    kept = sum(path.stat().st_size for path in map((folder / "true-0").joinpath, (INPUTS, REQUESTS)))
+    kept = sum(
+        path.stat().st_size for path in map((folder / "true-0").joinpath, (INPUTS, REQUESTS))
+    )
     report(
         f"{SWEEP:,} pairs: CPU with inputs kept, over without",
         f"{ratio:.2f}, or {added:.0f} µs an item",

@@ -126,8 +126,9 @@ def _printed(
 
 def _line(kind: Kind, result: Result) -> str:
     score = f"{result.score:.2f}" if result.score is not None and result.status == "scored" else "-"
-    said = excerpt(result, description_of(kind, result), _EXCERPT)
-    return f"{name_of(result):<28} {result.status:<10} {score:>4}  {said}".rstrip()
+    said = description_of(kind, result)
+    words = ": ".join(filter(None, (said.outcome, excerpt(result, said, _EXCERPT))))
+    return f"{name_of(result):<28} {result.status:<10} {score:>4}  {words}".rstrip()
 
 
 def _in_full(item: Described) -> Iterator[str]:

@@ -480,16 +480,19 @@ async def test_the_server_follows_a_stop_a_resume_and_an_added_run(page, provide
 async def test_a_link_leads_to_its_game_after_a_model_is_added(page, provider):
     provider.respond = lambda body: "[[A=B]]"
     files = [
-        write_jsonl(f"{name}.jsonl", [{"id": n, "prompt": f"{n}?", "response": name} for n in range(4)])
+        write_jsonl(
+            f"{name}.jsonl", [{"id": n, "prompt": f"{n}?", "response": name} for n in range(4)]
+        )
         for name in ("old", "new", "added")
     ]
     await Engine().run(Arena(model="openai/j", base_url=provider.url, answers=files[:2]), "arena")
     with viewing("arena") as url:
         await page.goto(url)
-        link = await page.get_by_role("link", name="3/new vs old").get_attribute("href")
+        last = page.locator("#list tbody a").last
+        name, link = await last.inner_text(), await last.get_attribute("href")
         await Engine().run(Arena(model="openai/j", base_url=provider.url, answers=files), "arena")
         await page.goto(url + link)
-        await expect(page.locator("#item-name")).to_have_text("3/new vs old")
+        await expect(page.locator("#item-name")).to_have_text(name)
         await expect(page.locator("#item .columns").nth(1)).to_have_text(
             "answer of new newanswer of old old"
         )
@@ -537,7 +540,9 @@ async def test_one_filter_lists_every_technical_failure(page, provider):
 def test_a_folder_with_deep_rows_is_reported(monkeypatch):
     monkeypatch.setattr(nesting, "MOST_LEVELS", 1000)
     Path("rows.jsonl").write_text('{"id": 1, "a": ' + '{"a": ' * 400 + "1" + "}" * 401)
-    rubric = Judge(model=Says(), dataset="rows.jsonl", template="no {{ id }}", choices=["yes", "no"])
+    rubric = Judge(
+        model=Says(), dataset="rows.jsonl", template="no {{ id }}", choices=["yes", "no"]
+    )
     asyncio.run(Engine().run(rubric, "run"))
     assert main(["report", "run"]) == 0
     assert "a.a.a" in Path("report.html").read_text()
