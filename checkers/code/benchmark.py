@@ -1,7 +1,7 @@
 """`engine run code`: generated Python against its tests, in warm sandboxes."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import msgspec
@@ -24,7 +24,7 @@ from engine.api.options import Count, Option, Positive
 from engine.api.ports import Ports
 from engine.api.python import PythonSpec, SandboxKind
 from engine.api.records import Item, Outcome, Result, Scores
-from engine.datasets.rows import Row
+from engine.datasets.rows import Data, Row
 from engine.errors import InputError
 
 _STATEMENTS = ("question_content", "text", "description", "problem", "problem_statement")
@@ -91,6 +91,16 @@ class Code(Grader[Task], kw_only=True, frozen=True):
             return _TO_COMPLETE.format(question)
         return _TO_WRITE.format(question, _interface(gold, question))
 
+    async def items(self, data: Data) -> AsyncIterator[Item[Case[Any]]]:
+        """Rows that repeat a task and its id, each with its own response, are its samples."""
+        counts = Counter[int]()
+        async for item in super().items(data):
+            if self._has_source or self._is_run or (data.row and data.row.is_numbered):
+                yield item
+            else:
+                counts[task := hash((item.id, *(turn.content for turn in item.data.prompt)))] += 1
+                yield replace(item, attempt=counts[task])
+
     async def evaluate(self, item: Item[Case[Any]], ports: Ports) -> Outcome:
         """A task that cannot be graded has no score, even for a response that gives no answer."""
         outcome = await super().evaluate(item, ports)
@@ -126,7 +136,7 @@ class Code(Grader[Task], kw_only=True, frozen=True):
 
     def summarize(self, results: Iterable[Result]) -> Scores:
         scores = super().summarize(results)
-        verdicts, faults, has_base = defaultdict[str, int](int), dict[str, str](), False
+        verdicts, faults, has_base = Counter[str](), dict[str, str](), False
         for result in results:
             has_base |= "passes_base" in result.detail
             if verdict := result.detail.get("verdict"):

@@ -2,7 +2,6 @@
 
 import builtins
 import select
-from collections.abc import Iterator
 from types import MethodType
 from typing import Any, NamedTuple
 
@@ -38,7 +37,10 @@ class Solution:
         self.last_error: BaseException | None = None
         """What the program raised last, as opposed to what a test did."""
         self.ended: Ended | None = None
-        self._program, self._seconds = program, seconds_for_each
+        self.seconds_allowed = seconds_for_each
+        self.seconds_taken = 0.0
+        """The CPU time of the last call, if it was a slow one."""
+        self._program = program
         self._unread = bytearray()
         self._is_streaming = False
         self._readable = select.poll()
@@ -46,7 +48,7 @@ class Solution:
 
     def ask(self, *request: object) -> Any:
         self._send(request)
-        return self.value_of(self._receive())
+        return self.value_of(self.receive())
 
     def call(self, function: "Remote", arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         self.last_call = call = Call(arguments, keywords, [])
@@ -60,10 +62,18 @@ class Solution:
         call.returned.append(result)
         return result
 
-    def call_each(self, name: str, inputs: list[Any]) -> Iterator[Reply]:
+    def call_each(self, name: str, inputs: list[Any]) -> None:
+        """A reply for each is then to be received."""
         self._send(("call_each", name, inputs))
         self._is_streaming = True
-        return (self._receive() for _ in inputs)
+
+    def receive(self) -> Reply:
+        self._started: float | None = None
+        self.seconds_taken = 0.0
+        kind, size = FRAME.unpack(self._read(FRAME.size))
+        if size > _LARGEST_REPLY:
+            raise self._end("output limit", "its result is too large")
+        return Reply(kind, self._read(size))
 
     def value_of(self, reply: Reply) -> Any:
         """Raises what the program raised, as the nearest built-in class."""
@@ -90,13 +100,6 @@ class Solution:
         except OSError:
             raise self._gone() from None
 
-    def _receive(self) -> Reply:
-        self._deadline: float | None = None
-        kind, size = FRAME.unpack(self._read(FRAME.size))
-        if size > _LARGEST_REPLY:
-            raise self._end("output limit", "its result is too large")
-        return Reply(kind, self._read(size))
-
     def _read(self, size: int) -> bytes:
         while len(self._unread) < size:
             while not self._readable.poll(_MILLISECONDS_BETWEEN_LOOKS):
@@ -115,9 +118,10 @@ class Solution:
     def _check_time(self) -> None:
         """Reading the clock takes longer than most calls, so it starts only for a slow one."""
         used = self._program.cpu_seconds()
-        self._deadline = self._deadline or used + self._seconds
-        if used > self._deadline:
-            raise self._end("time limit", f"it took over {self._seconds:g} s of CPU time")
+        self._started = used if self._started is None else self._started
+        self.seconds_taken = used - self._started
+        if self.seconds_taken > self.seconds_allowed:
+            raise self._end("time limit", f"it took over {self.seconds_allowed:.3g} s of CPU time")
 
     def _gone(self) -> Ended:
         return self._end("exited", "its process ended before it gave a result")
