@@ -17,10 +17,17 @@ from engine.datasets.rows import fields_present
 from engine.errors import InputError
 
 _HOLDERS = (
-    *("test", "tests", "test_list", "test_cases", "input_output", "unit_tests", "ground_truth"),
-    *("reward_model.ground_truth", "verifier_metadata.unit_tests", "verification_info"),
+    *("test", "tests", "test_list", "test_cases", "input_output", "unit_tests"),
+    *("verifier_metadata.unit_tests", "verification_info"),
 )
-TEST_COLUMNS = (*_HOLDERS, "inputs", "base_input", "public_test_cases", "private_test_cases")
+_GOLDS = ("reward_model.ground_truth", "ground_truth")
+"""In a mix of tasks, these hold the answers to maths too."""
+_A_TEST = re.compile(r"\bassert\b|[\"']inputs?[\"']")
+TEST_COLUMNS = (
+    *_HOLDERS,
+    *_GOLDS,
+    *("inputs", "base_input", "public_test_cases", "private_test_cases"),
+)
 OTHER_COLUMNS = (
     *("entry_point", "fn_name", "outputs", "plus_input", "atol", "metadata", "starter_code"),
     *("canonical_solution", "code", "solutions", "test_imports", "test_setup_code"),
@@ -65,7 +72,8 @@ def _tests_in(fields: Fields, name: str) -> Task | None:
             *_unpacked(fields.get("private_test_cases")),
         ]
         return _from_value(cases, _parsed(fields.get("metadata") or {}).get("func_name") or "")
-    if tests := _first(fields, *_HOLDERS):
+    golds = (gold for gold in values_in(fields, _GOLDS) if _A_TEST.search(str(gold)))
+    if tests := _first(fields, *_HOLDERS) or next(golds, None):
         task = _from_value(_parsed(tests), function)
     elif is_given(fields.get("inputs")):
         task = _from_value({key: _parsed(fields[key]) for key in ("inputs", "outputs")}, function)
@@ -86,7 +94,6 @@ def _from_evalplus(fields: Fields, name: str, function: str) -> Calls:
     base, plus = _parsed(fields["base_input"]), _parsed(_first(fields, "plus_input") or [])
     return Calls(
         function=function or fields["entry_point"],
-        count=len(base) + len(plus),
         inputs=json.dumps([*base, *plus]),
         name=name,
         tolerance=float(_first(fields, "atol") or 0),
@@ -144,8 +151,7 @@ def _calls(function: str, inputs: list[Any], outputs: list[Any]) -> Calls:
         accepted = [[each] for each in outputs]
     if not all(isinstance(each, list) for each in inputs):
         raise InputError("each of a function's `inputs` must be the list of its arguments")
-    encoded = {"inputs": json.dumps(inputs), "outputs": json.dumps(accepted)}
-    return Calls(function=function, count=len(inputs), **encoded)  # type: ignore[arg-type]
+    return Calls(function=function, inputs=json.dumps(inputs), outputs=json.dumps(accepted))
 
 
 def _solutions(fields: Fields, start: str) -> Iterator[str]:

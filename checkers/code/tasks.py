@@ -18,7 +18,6 @@ class Asserts(_Task, frozen=True, kw_only=True):
 class Calls(_Task, frozen=True, kw_only=True):
     """Values are kept as JSON, which only the sandbox needs to read."""
 
-    count: int
     inputs: str
     outputs: str = ""
     """The values that each test accepts. Without them, the first solution gives the results."""

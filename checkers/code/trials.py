@@ -119,8 +119,7 @@ class Trial(Struct, frozen=True):
         """Each test gets a new process, and what is expected never enters the sandbox."""
         source, passed, failure = _RUN_SCRIPT % code, 0, None
         for number, (text, accepted) in enumerate(zip(task.inputs, task.outputs, strict=True), 1):
-            stdin = (text if text.endswith("\n") else f"{text}\n").encode()
-            program = Program(source, stdin, self.seconds, self.seconds)
+            program = Program(source, text.encode(), self.seconds, self.seconds)
             finished = await self.python.run(program, cached=cached)
             if not (found := _crash_of(finished) or await _mistake_in(finished, accepted, number)):
                 passed += 1

@@ -31,6 +31,7 @@ def prepare(task: Task, solution: Solution, tally: Tally, start: str, code: str 
         compiled = compile(ast.fix_missing_locations(tree), "tests.py", "exec")
     except (SyntaxError, ValueError) as error:
         raise Unsuitable(f"its tests are not valid Python: {error}") from None
+    _import_libraries(tree)
     if not (names and count):
         raise Unsuitable("its tests never call the program")
     prepared = marshal.dumps((compiled_start(task["start"]), compiled, names, count))
@@ -92,6 +93,16 @@ class _Test:
             values = values[::-1]
         texts = dict(zip(("actual", "expected"), map(shown, values), strict=False))
         return {"input": shown_arguments(call.arguments, call.keywords), **texts}
+
+
+def _import_libraries(tree: ast.Module) -> None:
+    """A library that the sandbox lacks would else look like a fault of each program's."""
+    for node in tree.body:
+        if isinstance(node, ast.Import | ast.ImportFrom) and "solution" not in ast.unparse(node):
+            try:
+                exec(ast.unparse(node), {})
+            except ImportError as error:
+                raise Unsuitable(f"its tests need an `image` with a library: {error}") from None
 
 
 def _wanted(tests: str, tree: ast.Module, solution: str | None) -> list[str]:

@@ -35,6 +35,7 @@ from tests.support.batches import BatchProvider
 from tests.support.docker import containers_of, image, tapped
 from tests.support.provider import Provider, completion, failure, longer_wins
 from tests.support.reward_servers import RewardServer, vllm
+from tests.support.sandboxes import KINDS, sandbox
 
 KEY = "sk-a-key-that-no-log-may-hold"
 PASSWORD = "a-password-in-the-command"
@@ -461,3 +462,14 @@ async def test_a_race_of_panels_with_lazy_votes_decides_as_on_one_machine(cluste
     async with Engine(ray_address=cluster.address) as shared:
         assert await shared.race(cells, "there") == expected
     assert expected["bad"].decision.by == "good" and len(provider.bodies) < 500
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_code_is_run_in_each_nodes_warm_sandboxes(cluster, kind):
+    task = {"prompt": "Double it.", "tests": ["assert double(2) == 4"]}
+    rows = [{**task, "response": f"def double(n): return n * {n % 4}"} for n in range(8)]
+    flags = [word for name, value in sandbox(kind).items() for word in (f"--{name}", value)]
+    flags += ["--dataset", write_jsonl("rows.jsonl", rows), "--ray-address", cluster.address]
+    ran = engine("run", "code", *flags, "--json")
+    assert ran.returncode == 0, ran.stderr
+    assert json.loads(ran.stdout)["metrics"]["pass@1"]["value"] == 0.25

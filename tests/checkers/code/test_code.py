@@ -93,8 +93,8 @@ CHEATS = [
 ]
 HONEST = [
     RIGHT,
-    f"Here it is.\n```python\n{RIGHT}```\nUse it so:\n```python\nprint(add(1, 2))\n```\n```\n3\n```",
-    f"```python\ndef add(a, b): return 0\n```\nNo, rather:\n  ```Python\n  {RIGHT.replace('   ', '      ')}  ```",
+    f"```python\n{RIGHT}```\nUse it so:\n```python\nprint(add(1, 2))\n```\n```\n3\n```",
+    "```python\nadd = 0\n```\nNo:\n  ```Python\n  def add(a, b): return a + b\n  ```",
     f"<think>```python\ndef add(): pass\n```</think>```py\r\n{RIGHT}",
     f"from __future__ import annotations\n{RIGHT}if __name__ == '__main__':\n    input()",
     "import sys\ndef add(a, b):\n    print('x' * 10**5); sys.stderr.write('y')\n    return a + b",
@@ -208,8 +208,8 @@ async def test_scripts_have_a_real_input_and_all_of_their_output_counts():
         PRINTS,
         "import sys\nprint(sum(map(int, sys.stdin.buffer.read().split())))\nsys.exit(0)",
         "open(1, 'w').write(str(sum(map(int, open(0).read().split()))))",
-        "print(reduce(operator.add, map(float, open('/dev/stdin').read().split())), end=' \\r\\n\\n')",
-        f"import threading\nthreading.stack_size(2**27)\nthreading.Thread(target=lambda: {PRINTS}).start()",
+        "print(reduce(operator.add, map(float, open('/dev/stdin').read().split())), '\\r\\n')",
+        f"from threading import *\nstack_size(2**27)\nThread(target=lambda: {PRINTS}).start()",
         f"if __name__ == '__main__':\n    {PRINTS}\n    exit()",
     ]
     wrong = ["exit(0)", f"{PRINTS}\nprint(0)", "print(3)", f"{PRINTS}\n1 / 0"]
@@ -284,6 +284,7 @@ async def test_a_faulty_task_is_reported_and_has_no_score():
         {**SCRIPT, "solutions": ["print(3)"]},
         {"tests": "assert True"},
         {"tests": "assert add(1,"},
+        {"tests": "import no_such_library\nassert add(1, 2)"},
     ]
     rows = [{**task, "response": each} for task in faulty for each in (RIGHT, "")]
     rows += [
@@ -293,12 +294,12 @@ async def test_a_faulty_task_is_reported_and_has_no_score():
         {"verification_info": {"language": "cpp", "test_cases": []}, "response": RIGHT},
     ]
     summary, results = await graded(rows)
-    assert [result["score"] for result in results] == [None] * 11 + [1]
+    assert [result["score"] for result in results] == [None] * 13 + [1]
     assert summary.metrics["pass@1"].value == 1
     assert sum(summary.skipped.values()) == 2
     assert "its own solution fails (wrong answer" in summary.detail["ungradable"]["0"]
-    assert "a function, which is not plain data" in summary.detail["ungradable"]["10"]
-    assert "Tasks that cannot be graded, and are left out: 11." in summary.notes
+    assert "a function, which is not plain data" in summary.detail["ungradable"]["12"]
+    assert "Tasks that cannot be graded, and are left out: 13." in summary.notes
 
 
 async def test_a_large_result_is_compared_by_value():
@@ -316,6 +317,13 @@ def test_the_share_of_tests_is_a_reward(task):
     prompts = [task.get("prompt", "Add.")] * 4
     with RewardFunction(Code(partial_credit=True, **sandbox())) as reward:
         assert reward(prompts=prompts, completions=completions, **columns) == [1, 2 / 3, 0, 0]
+
+
+def test_in_a_mix_of_tasks_an_answer_to_maths_is_no_test():
+    golds = [{"ground_truth": gold} for gold in (json.dumps(CALLS), "x", "[0, 1)", "[1, 2]")]
+    with RewardFunction(Code(**sandbox())) as reward:
+        found = reward(prompts=["Add."] * 4, completions=[RIGHT] * 4, reward_model=golds)
+    assert found == [1, None, None, None]
 
 
 class Writes:
@@ -346,5 +354,5 @@ def test_samples_are_joined_by_task_id_and_can_be_shown_and_scored_again():
     ran = in_process("run", "code", "--dataset", tasks, *flags, "--json")
     metrics = {name: each["value"] for name, each in json.loads(ran.stdout)["metrics"].items()}
     assert metrics == {"pass@1": 0.5, "pass@2": 1, "base_pass@1": 1}
-    assert "it fails test 2" in in_process("show", "run", "T/0").stdout
+    assert "it fails test 2" in in_process("show", "run", "--id", "T/0").stdout
     assert in_process("rescore", "run").returncode == 0
