@@ -14,6 +14,7 @@ _UNANSWERED = {"unreadable": "the response gives no answer", "truncated": "the r
 def describe(result: Result, data: Any) -> Description:
     detail, case = result.detail, data or {}
     saved = case.get("response", {}).get("text")
+    hidden = _SHOWN_ELSEWHERE if "answer" in detail else (*_SHOWN_ELSEWHERE, "verdict")
     return Description(
         mark=mark_of(result),
         verdict=detail.get("answer", detail.get("verdict")) if result.status == "scored" else None,
@@ -24,7 +25,7 @@ def describe(result: Result, data: Any) -> Description:
             texts_of("response", saved),
             texts_of("gold", None if "gold" in detail else case.get("gold")),
         ),
-        findings=chain(_answers(detail, result.score == 1), texts_in(detail, _SHOWN_ELSEWHERE)),
+        findings=chain(_answers(detail, result.score == 1), texts_in(detail, hidden)),
         columns={name: detail[name] for name in ("answer", "gold") if name in detail},
     )
 

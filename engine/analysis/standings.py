@@ -172,7 +172,7 @@ def _ranking(basis: Basis, names: Names) -> Conclusion:
     if len(ranked) == 1 and not all(standings[column].ending.is_final for column in apart):
         standings[ranked[0]].place = None  # it is not first for having finished first
     for standing in standings.values():
-        standing.remark = "" if standing.remark in said else standing.remark
+        standing.remark = "" if any(standing.remark in each for each in said) else standing.remark
     return Conclusion(
         "mean" if basis.shared else _metric([*ranked, *apart]),
         said,

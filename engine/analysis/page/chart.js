@@ -116,14 +116,15 @@ function costChart(buys, runs, metric, width) {
   );
 }
 
-function namedPoint({ x, y, beaten_by: beatenBy, lines, top, height }, right) {
+function namedPoint({ x, y, place, beaten_by: beatenBy, lines, top, height }, right) {
   const { line, leader, gap } = CHART;
   const lineOfName = (text, n) =>
     svg("tspan", { x: right + leader + 4, y: top + gap / 2 + line * n + 11 }, text);
   return svg(
     "g.point",
     svg("line.leader", { x1: x, y1: y, x2: right + leader, y2: top + height / 2 }),
-    svg(beatenBy === null ? "circle" : "circle.beaten", { cx: x, cy: y, r: 5 }),
+    svg(beatenBy === null ? "circle" : "circle.beaten", { cx: x, cy: y, r: 10 }),
+    svg("text.place", { x, y: y + 4, "text-anchor": "middle" }, place),
     svg("text.name", lines.map(lineOfName)),
   );
 }

@@ -56,6 +56,7 @@ function moneySection({ money, conclusion }, { runs }) {
     answerView(money.answer),
     rows.length > 0 && [
       costChart(money.buys, runs, conclusion.metric, $("main").clientWidth),
+      html("p.quiet", "The dashed line joins the best buys. Upright lines are 95% intervals."),
       table(headings, rows, { classes: { 3: "words" } }),
     ],
     money.note && html("p.quiet", money.note),
