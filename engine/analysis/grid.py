@@ -173,8 +173,8 @@ class Grid:
             Sample(),
             places_of(items),
         )
-        ours, theirs = column.cells, less.cells if less else [ABSENT] * len(self)
-        sample.values.extend([of_cell[ours[place]] - of_cell[theirs[place]] for place in places])
+        ours, theirs = column.cells, less.cells if less else bytes(len(self))
+        sample.values.extend(of_cell[ours[place]] - of_cell[theirs[place]] for place in places)
         sample.clusters.extend(map(self._clusters.__getitem__, places))
         return sample
 
@@ -258,9 +258,9 @@ def _blocks(column: Column, name: str, start: int = 0) -> Iterator[tuple[int, by
         yield from whole_lines(log, start)
 
 
-def places_of(items: Items) -> list[int]:
+def places_of(items: Items) -> Sequence[int]:
     flags = items.to_bytes((items.bit_length() + 7) // 8, "little")
-    return list(compress(range(len(flags)), flags))
+    return array("i", compress(range(len(flags)), flags))
 
 
 def records(block: bytes, start: int, kind: type[T]) -> Iterator[tuple[int, T]]:

@@ -93,7 +93,7 @@ class Report:
             {outcome: words for outcome, words in WORDS.items() if outcome in occurring},
             list(kinds),
             [list(map(numbers.__getitem__, column.cells)) for column in grid.columns],
-            places_of(grid.disputed()) if len(grid.columns) > 1 else [],
+            list(places_of(grid.disputed())) if len(grid.columns) > 1 else [],
             is_reading=not grid.is_read,
             is_live=any(column.summary is None for column in grid.columns),
         )

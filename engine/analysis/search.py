@@ -4,7 +4,7 @@ import json
 import re
 import time
 import unicodedata
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -93,7 +93,7 @@ class Search:
         return self._wanted in folded("\n".join(item.lines()))
 
 
-def _new_places(column: Column, seen: int | None) -> list[int]:
+def _new_places(column: Column, seen: int | None) -> Sequence[int]:
     places = places_of(column.selected)
     return places if seen is None else [p for p in places if column.result_offsets[p] > seen]
 
@@ -104,7 +104,9 @@ class _SavedTexts:
     def __init__(self, wanted: str) -> None:
         # A row is kept with the escapes that its file had.
         spellings = {json.dumps(wanted, ensure_ascii=escapes)[1:-1] for escapes in (False, True)}
-        self._values = [re.compile(re.escape(each) + r'(?!\w*":)').search for each in spellings]
+        self._spellings = [each.encode(errors="replace") for each in spellings]
+        self._value = re.compile(rb'(%b)(?!\w*":)' % b"|".join(map(re.escape, self._spellings)))
+        self._is_ascii = wanted.isascii()
         self._offsets: dict[tuple[Column, str], int] = {}
 
     def holders(self, column: Column) -> Iterator[Any]:
@@ -123,8 +125,9 @@ class _SavedTexts:
                     yield None
 
     def _holds(self, *parts: Any) -> bool:
-        text = folded(b" ".join(parts).decode(errors="ignore"))
-        return any(search(text) for search in self._values)
+        raw = b" ".join(parts)
+        text = raw.lower() if self._is_ascii else folded(raw.decode(errors="ignore")).encode()
+        return any(each in text for each in self._spellings) and bool(self._value.search(text))
 
     def _lines(self, block: bytes) -> Iterator[_Line]:
         for _, line in records(block, 0, _Line) if self._holds(block) else ():
