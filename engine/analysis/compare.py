@@ -71,7 +71,7 @@ def compare(
         first, *others = grid.columns
         for other in others:
             _check_data(first, other)
-        grid.read()
+        grid.read_once()
         basis = basis_of(grid, grid.columns)
         return [_Pair(basis, first, other).compare(max_drop, flips) for other in others]
 

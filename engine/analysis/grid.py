@@ -136,6 +136,11 @@ class Grid:
                 column.read_up_to = start + len(block)
         self.is_read = True
 
+    def read_once(self) -> None:
+        """Read all the results, and free the memory that `read` and `place_of` need."""
+        self.read()
+        self._places.clear()
+
     def outcomes(self, column: Column) -> Counter[str]:
         counts: Counter[str] = Counter()
         for number, count in Counter(column.cells).items():

@@ -64,7 +64,7 @@ def conclude(grid: Grid, names: Sequence[str]) -> list[tuple[Conclusion, Basis]]
 def conclusions_of(folders: Sequence[Path], names: Sequence[str]) -> list[Conclusion]:
     """This blocks while it reads the runs."""
     with Grid(folders) as grid:
-        grid.read()
+        grid.read_once()
         return [conclusion for conclusion, _ in conclude(grid, names)]
 
 
