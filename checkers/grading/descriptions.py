@@ -15,8 +15,11 @@ def describe(result: Result, data: Any) -> Description:
     detail, case = result.detail, data or {}
     saved = case.get("response", {}).get("text")
     hidden = _SHOWN_ELSEWHERE if "answer" in detail else (*_SHOWN_ELSEWHERE, "verdict")
+    # A function may give any number, which is then neither right nor wrong.
+    is_number = result.status == "scored" and detail.get("raw_score", 0) not in (0, 1)
     return Description(
-        mark=mark_of(result),
+        mark=None if is_number else mark_of(result),
+        outcome=f"score {detail['raw_score']:g}" if is_number else None,
         verdict=detail.get("answer", detail.get("verdict")) if result.status == "scored" else None,
         reply=detail.get("response") or saved or "",
         explanation=_explanation(result),
@@ -42,6 +45,6 @@ def _explanation(result: Result) -> str:
 
 def _answers(detail: Mapping[str, Any], is_right: bool) -> Iterator[Text]:
     if "answer" in detail:
-        yield Text("answer", as_text(detail["answer"]), is_right)
+        yield Text("answer read", as_text(detail["answer"]), is_right)
     if "gold" in detail:
         yield Text("gold", as_text(detail["gold"]))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from engine.analysis.grid import Column, Grid, Items
 from engine.api.records import Decision, Estimate
-from engine.api.stats import Sample, spread
+from engine.api.stats import Sample, margin_of, spread
 
 Finding = Literal[
     "better", "worse", "unclear", "unfinished", "gate passed", "gate failed", "gate undecided"
@@ -32,10 +32,13 @@ class Spread(Struct, frozen=True):
     mean: float
     variance: float
     clusters: float
+    reach: float
+    """The largest difference, if that is over 1. A checklist or a function can give any score."""
 
     @classmethod
     def of(cls, differences: Sample) -> "Spread":
-        return cls(differences.mean, *spread([(differences, 1.0)]))
+        reach = max(1.0, max(differences.values), -min(differences.values))
+        return cls(differences.mean, *spread([(differences, 1.0)]), reach)
 
     def times(self, factor: float) -> "Spread":
         return replace(self, variance=self.variance / factor, clusters=self.clusters * factor)
@@ -47,12 +50,16 @@ class Spread(Struct, frozen=True):
         pseudo = z * z * 2 / 3
         real = self.clusters / (self.clusters + pseudo)
         centre = mean * real
-        added = pseudo * (1 + centre**2) / (self.clusters + pseudo) ** 2
+        added = pseudo * (self.reach**2 + centre**2) / (self.clusters + pseudo) ** 2
         margin = z * math.sqrt(self.variance * real**2 + added)
         low, high = min(mean, centre - margin), max(mean, centre + margin)
-        if abs(mean) > 1:  # a checklist's items can score below 0
-            return Estimate(mean, low, high)
-        return Estimate(mean, max(-1.0, low), min(1.0, high))
+        return Estimate(mean, max(-self.reach, low), min(self.reach, high))
+
+
+def mean_of(scores: Sample) -> Estimate:
+    if min(scores.values) >= 0 and max(scores.values) <= 1:
+        return scores.estimate()
+    return Estimate(scores.mean, scores.mean - margin_of(scores), scores.mean + margin_of(scores))
 
 
 def paired_difference(differences: Sample, comparisons: int = 1) -> Estimate:

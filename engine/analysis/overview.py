@@ -12,11 +12,11 @@ from engine.analysis.cells import WORDS
 from engine.analysis.fairness import Basis, is_complete
 from engine.analysis.figures import listed, points
 from engine.analysis.grid import Column, Grid
+from engine.analysis.margins import mean_of
 from engine.analysis.names import names_of, shortened
 from engine.analysis.standings import Conclusion, Standing, conclude
 from engine.api.descriptions import Table
 from engine.api.records import Estimate
-from engine.api.stats import clipped
 
 
 class RunOverview(Struct, kw_only=True):
@@ -201,7 +201,7 @@ def _subsets(basis: Basis, column: Column) -> dict[str, Estimate]:
     if column.summary and is_complete(column) and not shared:
         return column.summary.subsets
     samples = grid.subsets(column, shared or grid.scored(column)) if grid.is_read else {}
-    return {name: clipped(sample) for name, sample in samples.items()}
+    return {name: mean_of(sample) for name, sample in samples.items()}
 
 
 def _bias(standings: Sequence[Standing], runs: Sequence[RunOverview]) -> str:

@@ -17,9 +17,8 @@ from engine.analysis.fairness import (
 )
 from engine.analysis.figures import headline, listed
 from engine.analysis.grid import Column, Grid
-from engine.analysis.margins import Margin, are_rivals
+from engine.analysis.margins import Margin, are_rivals, mean_of
 from engine.api.records import Estimate
-from engine.api.stats import clipped
 
 Names = Mapping[Column, str]
 
@@ -118,7 +117,7 @@ def _standing(basis: Basis, column: Column) -> Standing:
         figure, count = best[1] if best else None, summary.counts.planned - summary.unscored
     else:
         items = items or (grid.scored(column) if grid.is_read else 0)
-        figure, count = clipped(grid.scores(column, items)) if items else None, items.bit_count()
+        figure, count = mean_of(grid.scores(column, items)) if items else None, items.bit_count()
     return Standing(
         run=grid.columns.index(column),
         ending=ending_of(grid, column),

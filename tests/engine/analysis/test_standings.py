@@ -7,6 +7,7 @@ import pytest
 
 from engine import RunStopped, compare
 from engine.analysis.grid import Grid
+from engine.analysis.items import named_by_user
 from engine.analysis.overview import overview_of
 from engine.cli.main import main
 from engine.cli.tables import print_ranking
@@ -117,3 +118,19 @@ async def test_a_row_that_changed_under_its_id_is_not_compared_and_helps_no_gate
     await judge(provider, edited, out="new")
     (found,) = compare("old", "new", max_drop=0.1)
     assert (found.items, found.unproven, found.gate) == (80, 20, "inconclusive")
+
+
+class Counted(Recorded, frozen=True):
+    @classmethod
+    def score_of(cls, result):
+        return result.score and 50 * result.score
+
+
+async def test_scores_over_1_are_ranked_on_the_items_that_the_runs_share(monkeypatch):
+    monkeypatch.setitem(named_by_user, "Counted", Counted)
+    for name, share in (("a", 1.0), ("b", 0.5)):
+        await run(Counted(dataset=rows(100, share)).having(failing={"q0"}), name)
+    first, second = concluded(*"ab").standings
+    assert (first.figure.value, first.items, second.place) == (50, 99, 2)
+    (found,) = compare(*"ab")
+    assert found.difference.low < second.figure.value - 50 < found.difference.high < -15
