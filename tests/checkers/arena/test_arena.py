@@ -153,7 +153,7 @@ async def test_missing_answers_unreadable_games_and_failures_are_counted_and_nev
     assert (summary.counts.scored, summary.counts.unreadable, summary.counts.error) == (1, 3, 1)
     notes = " ".join(summary.notes)
     assert "verdict: 5 of 8. That leaves out 3 of 5 pairs." in notes
-    assert "1 of 5 pairs" in notes
+    assert summary.unscored == 4
     assert "links them to the others: lost." in notes
 
 

@@ -285,7 +285,7 @@ async def test_a_few_labels_show_where_the_judge_was_wrong(capsys):
     titles = [line for line in text.splitlines() if line.startswith("==")]
     assert titles == ["== 0: right", "== 1: wrong", "== 2: scored"]
     assert text.count("label: 7") == 2
-    assert shown(capsys, "run").count("Against the label (7)") == 1
+    assert shown(capsys, "run").count("The judge said 7.5, and the label is 7.") == 1
 
 
 async def test_a_checklists_item_is_listed_by_what_it_lost_points_on(capsys):
