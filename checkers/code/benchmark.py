@@ -135,22 +135,27 @@ class Code(Grader[Task], kw_only=True, frozen=True):
         return {"verdict": "no code"}
 
     def summarize(self, results: Iterable[Result]) -> Scores:
-        scores = super().summarize(results)
-        verdicts, faults, has_base = Counter[str](), dict[str, str](), False
+        verdicts, faults, has_base = Counter[str](), dict[str, Result](), False
         for result in results:
             has_base |= "passes_base" in result.detail
             if verdict := result.detail.get("verdict"):
                 verdicts[verdict] += 1
             if verdict == _UNGRADABLE:
-                faults[result.id] = result.detail["reason"]
-        base = (
-            summary.summarize(results, self._base_score, "base_pass@1").metrics if has_base else {}
-        )
+                faults.setdefault(result.group or result.id, result)
+
+        def graded() -> Iterator[Result]:
+            """A sample that fails early may not have met its task's fault."""
+            return (result for result in results if (result.group or result.id) not in faults)
+
+        scores, base = super().summarize(graded()), {}
+        if has_base:
+            base = summary.summarize(graded(), self._base_score, "base_pass@1").metrics
+        reasons = {result.id: result.detail["reason"] for result in faults.values()}
         return replace(
             scores,
             metrics=scores.metrics | base,
-            notes=[*scores.notes, *_notes(verdicts, faults)],
-            detail={**scores.detail, "verdicts": dict(verdicts), _UNGRADABLE: faults},
+            notes=[*scores.notes, *_notes(verdicts, reasons)],
+            detail={**scores.detail, "verdicts": dict(verdicts), _UNGRADABLE: reasons},
         )
 
     def reward_of(self, result: Result) -> float | None:

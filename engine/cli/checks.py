@@ -12,10 +12,12 @@ import httpx
 
 from engine import plugins
 from engine.api.models import ModelSpec, Provider
+from engine.api.python import PythonSpec
 from engine.calls.members import plugin_for, specs_of_replicas
 from engine.calls.wire import Api
 from engine.cli.sweep import Sweep, plan_sweep, read_config
 from engine.core import Engine, resources_of
+from engine.digests import digest
 from engine.errors import EngineError, InputError, describe
 from engine.running.plan import make_plan
 from engine.scheduling.gpus import GpuPool, GpuShare, visible_gpus
@@ -49,7 +51,10 @@ async def check_everything(config: Path | None) -> list[Finding]:
                 sweep = plan_sweep(tables, {})
                 providers = sweep.providers
                 findings += _check_runs(sweep)
-                sandboxes = {run.benchmark.needs().sandbox for run in sweep.runs}
+                needs = [run.benchmark.needs() for run in sweep.runs]
+                sandboxes = {each.sandbox for each in needs}
+                specs = {digest(each.python): each.python for each in needs if each.python}
+                findings += [await _check_python(spec) for spec in specs.values()]
     except InputError as error:
         findings.append(Finding("FAIL", str(config), str(error)))
     names = sorted(plugins.names("chat_models") | providers.keys())
@@ -110,6 +115,14 @@ async def _check_sandbox(name: str, *, is_needed: bool) -> Finding:
         return Finding("ok", name, await module.diagnose() if hasattr(module, "diagnose") else "")
     except EngineError as error:
         return Finding("FAIL" if is_needed else "--", name, str(error))
+
+
+async def _check_python(spec: PythonSpec) -> Finding:
+    try:
+        async with Engine() as engine, plugins.load("pythons", "warm")(spec, resources_of(engine)):
+            return Finding("ok", "warm sandbox", "it starts")
+    except EngineError as error:
+        return Finding("FAIL", "warm sandbox", str(error))
 
 
 def _check_gpus() -> Finding:

@@ -3,7 +3,9 @@
 import base64
 import json
 import pickle
+import re
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -300,6 +302,24 @@ async def test_a_faulty_task_is_reported_and_has_no_score():
     assert "its own solution fails (wrong answer" in summary.detail["ungradable"]["0"]
     assert "a function, which is not plain data" in summary.detail["ungradable"]["12"]
     assert "Tasks that cannot be graded, and are left out: 13." in summary.notes
+
+
+async def test_a_task_is_left_out_whole_if_any_sample_meets_its_fault():
+    task = {"id": 0, "tests": ["assert add(1, 2) == 3", "assert add(lambda: 1, 2)"]}
+    other = {**FUNCTIONS["MBPP"], "id": 1, "response": RIGHT}
+    summary, results = await graded([{**task, "responses": [RIGHT, "add = max"]}, other])
+    assert {result["score"] for result in results} == {None, 0, 1}
+    assert summary.metrics["pass@1"].value == 1
+
+
+def test_the_doctor_tries_the_sandbox_of_a_run(monkeypatch):
+    sandbox()
+    write_jsonl("rows.jsonl", [{**SCRIPT, "response": PRINTS}])
+    table = 'benchmark = "code"\ndataset = "rows.jsonl"\nsandbox = "bubblewrap"'
+    Path("engine.toml").write_text(f"[[run]]\n{table}")
+    assert re.search(r"ok +warm sandbox", in_process("doctor").stdout)
+    monkeypatch.setenv("PATH", "")
+    assert re.search(r"FAIL +warm sandbox", in_process("doctor").stdout)
 
 
 async def test_a_large_result_is_compared_by_value():
