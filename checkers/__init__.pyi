@@ -1,9 +1,12 @@
 from .arena.benchmark import Arena as Arena
+from .check.benchmark import Check as Check
 from .code.benchmark import Code as Code
 from .featurebench.benchmark import FeatureBench as FeatureBench
 from .generate.benchmark import Generate as Generate
 from .ifeval.benchmark import IFEval as IFEval
 from .judge.benchmark import Judge as Judge
+from .maths.benchmark import Math as Math
+from .multiple_choice.benchmark import MultipleChoice as MultipleChoice
 from .rewardbench.judging.benchmarks import RewardBench2Gen as RewardBench2Gen
 from .rewardbench.judging.benchmarks import RewardBenchGen as RewardBenchGen
 from .rewardbench.reward.benchmarks import RewardBench as RewardBench

@@ -1,8 +1,9 @@
 """Benchmarks and adapters, found by name through entry points and imported when asked for."""
 
+import pkgutil
 import sys
 import traceback
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import EntryPoints, entry_points
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -58,12 +59,38 @@ def source_of(plugin: type) -> str | None:
     return f"{sys.modules[plugin.__module__].__file__}:{plugin.__name__}"
 
 
-def _load_from_file(reference: str) -> Any:
+def load_function(given: Any) -> Any:
+    """The function that `FILE.py:NAME` or `MODULE:NAME` names. Anything else is itself."""
+    if not isinstance(given, str):
+        return given
+    if not is_file_reference(given):
+        try:
+            return pkgutil.resolve_name(given)
+        except Exception as error:  # the module is the user's, and can raise anything
+            raise InputError(f"{given}: {describe(error)}; write FILE.py:NAME") from error
+    file, module, name = _split(given)
+    functions = {key: value for key, value in vars(module).items() if callable(value)}
+    if name not in functions:
+        own = [k for k, v in functions.items() if getattr(v, "__module__", "") == module.__name__]
+        choices = f"it has: {', '.join(own)}" if own else "it has none"
+        raise InputError(f"write {file}.py:NAME, where NAME is a function in the file; {choices}")
+    return functions[name]
+
+
+def function_name(function: Any) -> str:
+    function = function.func if isinstance(function, partial) else function
+    return str(getattr(function, "__name__", type(function).__name__)).strip("<>")
+
+
+def _split(reference: str) -> tuple[str, ModuleType, str]:
     file, _, name = reference.rpartition(".py")
-    path, name = Path(f"{file}.py").expanduser().resolve(), name.removeprefix(":")
-    if not path.is_file():
+    if not (path := Path(f"{file}.py").expanduser().resolve()).is_file():
         raise InputError(f"{file}.py: no such file")
-    module = _import_file(path)
+    return file, _import_file(path), name.removeprefix(":")
+
+
+def _load_from_file(reference: str) -> Any:
+    file, module, name = _split(reference)
     classes = {key: value for key, value in vars(module).items() if _is_benchmark(value)}
     own = [key for key, value in classes.items() if value.__module__ == module.__name__]
     if name not in classes:

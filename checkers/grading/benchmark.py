@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 NO_ANSWER = Outcome(status="unreadable")
 """What `grade` returns for a response in which it finds no answer."""
 
-_COLUMNS = (*PROMPT_COLUMNS, *ID_COLUMNS, *SUBSET_COLUMNS, "group", "responses")
+_COLUMNS = (*PROMPT_COLUMNS, *ID_COLUMNS, "group", "responses")
 
 
 class Grader(ChatBenchmark, Generic[G], kw_only=True, frozen=True):
@@ -79,10 +79,15 @@ class Grader(ChatBenchmark, Generic[G], kw_only=True, frozen=True):
     other_columns: ClassVar[Sequence[str]] = ()
     """Whatever else `read` looks for, so that `--columns` and a table's header can name it."""
     response_columns: ClassVar[Sequence[str]] = ("response",)
+    subset_columns: ClassVar[Sequence[str]] = SUBSET_COLUMNS
 
     def read(self, row: Row[Any], fields: Fields) -> Problem[G]:
         """Raise `row.error(…)` for a bad row, and `Skip` for one that cannot be graded."""
         raise NotImplementedError
+
+    def applies_to(self, fields: Fields) -> bool:
+        """As a reward. It is asked only of a row that has one of the `gold_columns`, if any."""
+        return not self.gold_columns or any(map(is_given, values_in(fields, self.gold_columns)))
 
     def instruct(self, question: str, gold: G) -> str:
         """The last turn of the prompt as the model gets it, where there is no `template`."""
@@ -91,6 +96,10 @@ class Grader(ChatBenchmark, Generic[G], kw_only=True, frozen=True):
     def shown(self, gold: G) -> Fields:
         """What a `template` can name, beside the row's columns and `prompt`."""
         return {}
+
+    def own_part(self, reply: Completion, gold: G) -> Completion:
+        """The part of a reply that is about this problem."""
+        return reply
 
     async def grade(
         self, reply: Completion, gold: G, prompt: Sequence[Message], ports: Ports
@@ -132,10 +141,11 @@ class Grader(ChatBenchmark, Generic[G], kw_only=True, frozen=True):
         reply = await self._responses.reply(
             case.response, case.asked or case.prompt, ports, temperature=case.temperature
         )
-        graded = reply, msgspec.convert(case.gold, self.gold_type), case.prompt, ports
-        if reply.finish == "length":
+        gold = msgspec.convert(case.gold, self.gold_type)
+        graded = (own := self.own_part(reply, gold)), gold, case.prompt, ports
+        if own.finish == "length":
             outcome = Outcome(status="truncated", detail=await self.grade_unanswered(*graded))
-        elif not reply.answer.strip():
+        elif not own.answer.strip():
             outcome = replace(NO_ANSWER, detail=await self.grade_unanswered(*graded))
         else:
             outcome = await self.grade(*graded)
@@ -164,8 +174,9 @@ class Grader(ChatBenchmark, Generic[G], kw_only=True, frozen=True):
             raise InputError(
                 "a reward scores the row's `response`: leave out `model` and `responses`"
             )
-        golds = values_in(Data(self.columns).renamed(row), self.gold_columns)
-        return None if golds and not any(map(is_given, golds)) else row
+        fields = Data(self.columns).renamed(row)
+        is_mistake = self.gold_columns and not values_in(fields, self.gold_columns)
+        return row if is_mistake or self.applies_to(fields) else None
 
     def reward_of(self, result: Result) -> float | None:
         return self.score_of(result)
@@ -183,15 +194,19 @@ class Grader(ChatBenchmark, Generic[G], kw_only=True, frozen=True):
                 data.skip(str(reason))
                 continue
             name = problem.name or name_in(row, fields)
-            yield Posed(row, problem.prompt, name, fields, problem.gold, self.response_columns)
+            subset = next(filter(None, (text_in(fields, n) for n in self.subset_columns)), None)
+            context = [Message("system", problem.context)] if problem.context else []
+            turns = [*context, *problem.prompt]
+            yield Posed(row, turns, name, fields, problem, subset, self.response_columns)
 
     def _items(self, posed: Posed, responses: Sequence[Any]) -> Iterator[Item[Case[Any]]]:
-        name, subset, task = posed.id, posed.subset, (posed.turns, posed.gold)
+        name, subset, gold = posed.id, posed.subset, posed.problem.gold
+        task = posed.turns, gold
         group = text_in(posed.fields, "group") or posed.name
         if group is None:  # rows without ids that ask the same are samples of one prompt
             group = digest((task, subset), posed.row.origin)[:16] if posed.turns else name
         first = posed.fields["attempt"] if self._is_run and not self._has_source else 1
-        case = Case(posed.turns, posed.gold, TO_BE_WRITTEN)
+        case = Case(posed.turns, gold, TO_BE_WRITTEN)
         if self.members:
             # At a temperature of 0, every sample would be the same.
             case = replace(case, asked=self._asked(posed), temperature=float(self.samples > 1))
@@ -200,12 +215,13 @@ class Grader(ChatBenchmark, Generic[G], kw_only=True, frozen=True):
             yield Item(name, data, attempt, subset, group, task, posed.row.origin)
 
     def _asked(self, posed: Posed) -> list[Message]:
-        *earlier, last = posed.turns or [Message("user", "")]
+        *earlier, last = posed.problem.prompt or [Message("user", "")]
+        gold = posed.problem.gold
         if self._template:
-            names = {**posed.fields, "prompt": last.content, **self.shown(posed.gold)}
+            names = {**posed.fields, "prompt": last.content, **self.shown(gold)}
             text = self._template.render(names, posed.row.origin)
         else:
-            text = self.instruct(last.content, posed.gold)
+            text = self.instruct(last.content, gold)
         return [*earlier, Message(last.role, text)]
 
     def _texts(self, case: Case[Any], reply: Completion) -> dict[str, Any]:
@@ -218,7 +234,8 @@ class Grader(ChatBenchmark, Generic[G], kw_only=True, frozen=True):
     @cached_property
     def _columns(self) -> tuple[str, ...]:
         golds = (name.partition(".")[0] for name in self.gold_columns)
-        return (*_COLUMNS, *self.response_columns, *golds, *self.other_columns)
+        others = (*self.subset_columns, *self.other_columns)
+        return (*_COLUMNS, *self.response_columns, *golds, *others)
 
     @cached_property
     def _responses(self) -> Responses:

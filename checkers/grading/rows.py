@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from checkers.conversations.messages import is_given
 from checkers.responses.layouts import Response, response_in
-from checkers.responses.prompts import Prompt, text_in
+from checkers.responses.prompts import Prompt
 from engine.api.models import Message
 from engine.datasets.rows import Row, fields_present, is_null
 from engine.errors import InputError
@@ -16,6 +16,8 @@ Fields = Mapping[str, Any]
 G = TypeVar("G")
 
 SUBSET_COLUMNS = ("subset", "subject", "category")
+
+_NOT_NEEDED = Response("(none)")
 
 
 class Skip(Exception):
@@ -31,6 +33,10 @@ class Problem(Struct, Generic[G], frozen=True):
     """All that a response is graded against."""
     name: str | None = None
     """Its id, if the row has that under a name of the benchmark's own."""
+    context: str = ""
+    """What tells it from other rows with those words, such as its options."""
+    has_response: bool = True
+    """Otherwise the gold alone is graded."""
 
 
 class Case(Struct, Generic[G], frozen=True, omit_defaults=True):
@@ -46,15 +52,16 @@ class Case(Struct, Generic[G], frozen=True, omit_defaults=True):
 
 
 class Posed(Prompt):
+    """Its `turns` hold the problem's context too, as system text."""
+
     fields: Fields
-    gold: Any
+    problem: Problem[Any]
+    subset: str | None
     response_columns: Sequence[str]
 
-    @property
-    def subset(self) -> str | None:
-        return next(filter(None, (text_in(self.fields, name) for name in SUBSET_COLUMNS)), None)
-
     def own_responses(self) -> Sequence[Response]:
+        if not self.problem.has_response:
+            return [_NOT_NEEDED]
         try:
             return _responses_in(self.fields, self.response_columns)
         except InputError as error:
@@ -73,6 +80,14 @@ def _responses_in(fields: Fields, columns: Sequence[str]) -> list[Response]:
             "another column with --columns response=NAME"
         )
     return [response_in(name and fields[name], fields.get("finish", fields.get("finish_reason")))]
+
+
+def with_prompt_from(fields: Fields, names: Sequence[str]) -> Fields:
+    """The row with one of these columns as its `prompt`, unless it has a question already."""
+    if any(is_given(fields.get(name)) for name in ("prompt", "question")):
+        return fields
+    found = next(filter(is_given, map(fields.get, names)), None)
+    return fields if found is None else {**fields, "prompt": found}
 
 
 def first_in(row: Row[Any], fields: Fields, names: Sequence[str]) -> Any:

@@ -57,6 +57,14 @@ class Ratio:
         equivalent = value * (1 - value) * self.slots**2 / residuals
         return wilson(value, min(equivalent, self._observations))
 
+    def share_estimate(self) -> Estimate:
+        """For scores from 0 to 1. Each end leaves room for two more prompts at the worst score."""
+        value, widest, normal = self.value, self.estimate(), self.normal_estimate()
+        missed = 2 / (self._clusters + 2)
+        low = min(normal.low, value - missed * value)
+        high = max(normal.high, value + missed * (1 - value))
+        return Estimate(value, max(widest.low, low), min(widest.high, high))
+
     def normal_estimate(self) -> Estimate:
         """For scores on any scale."""
         variance = max(self._residuals, 0.0) * self._clusters / max(self._clusters - 1, 1)

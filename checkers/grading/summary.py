@@ -14,6 +14,7 @@ _NOTES = {
     "unreadable": "Responses that give no answer, and so count as wrong: {:,}.",
     "truncated": "Responses that were cut off, and so count as wrong: {:,}.",
 }
+_LEFT_OUT = "Responses that are left out, as {}: {:,}."
 
 
 class _Samples:
@@ -39,40 +40,54 @@ def summarize(
     *,
     has_majority: bool = False,
 ) -> Scores:
-    prompts, statuses = _by_prompt(results, credit)
-    is_pass_or_fail = all(score in (0, 1) for each in prompts for score in each.scores)
-    estimate = Ratio.estimate if is_pass_or_fail else Ratio.normal_estimate
+    prompts, statuses, left_out = _by_prompt(results, credit)
+    estimate = _estimator(prompts)
     mean, subsets = Ratio(), defaultdict[str, Ratio](Ratio)
     for each in prompts:
         for ratio in (mean, subsets[each.subset]) if each.subset else (mean,):
             ratio.add(each.mean, samples=len(each.scores))
     metrics = {headline: estimate(mean)} if prompts else {}
     notes = [note.format(statuses[status]) for status, note in _NOTES.items() if statuses[status]]
+    notes += (_LEFT_OUT.format(*each) for each in left_out.items())
     for k in sorted(set(pass_k)):
         enough = [each.scores for each in prompts if len(each.scores) >= k]
         if enough:
             passes = (pass_at(k, len(each), sum(s >= 1 for s in each)) for each in enough)
             metrics.setdefault(f"pass@{k}", _mean_of(passes))
-        if left_out := len(prompts) - len(enough):
-            notes.append(f"Prompts with too few scored samples for pass@{k}: {left_out:,}.")
+        if too_few := len(prompts) - len(enough):
+            notes.append(f"Prompts with too few scored samples for pass@{k}: {too_few:,}.")
     if has_majority and any(len(each.scores) > 1 for each in prompts):
         metrics["majority"] = _mean_of(majority(each.answers, each.scores) for each in prompts)
     by_subset = {name: estimate(subsets[name]) for name in sorted(subsets)}
     return Scores(metrics=metrics, subsets=by_subset, notes=notes)
 
 
-def _by_prompt(results: Iterable[Result], credit: Credit) -> tuple[list[_Samples], Counter[str]]:
+def _by_prompt(
+    results: Iterable[Result], credit: Credit
+) -> tuple[list[_Samples], Counter[str], Counter[str]]:
+    """Also counts the samples by their status, and those with no score by their reason."""
     prompts: dict[int, _Samples] = {}
-    statuses = Counter[str]()
+    statuses, left_out = Counter[str](), Counter[str]()
     for result in results:
-        statuses[result.status] += 1
         if (score := credit(result)) is not None:
+            statuses[result.status] += 1
             if (samples := prompts.get(key := hash(result.group or result.id))) is None:
                 samples = prompts[key] = _Samples(result.subset)
             answer = result.detail.get("value", result.detail.get("answer"))
             samples.scores.append(score)
-            samples.answers.append(None if answer is None else hash(str(answer)))
-    return list(prompts.values()), statuses
+            # Right answers are one answer, however they are written.
+            vote = None if answer is None else 0 if score == 1 else hash((str(answer),))
+            samples.answers.append(vote)
+        elif result.status not in ("error", "not_run"):
+            left_out[result.detail.get("reason", "they have no score")] += 1
+    return list(prompts.values()), statuses, left_out
+
+
+def _estimator(prompts: Sequence[_Samples]) -> Callable[[Ratio], Estimate]:
+    if all(score in (0, 1) for each in prompts for score in each.scores):
+        return Ratio.estimate
+    are_shares = all(0 <= score <= 1 for each in prompts for score in each.scores)
+    return Ratio.share_estimate if are_shares else Ratio.normal_estimate
 
 
 def _mean_of(credits: Iterator[float]) -> Estimate:

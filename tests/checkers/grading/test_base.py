@@ -9,6 +9,7 @@ from checkers.grading.samples import majority
 from checkers.responses.prompts import question_of
 from engine import Completion, Engine, InputError, ItemError, Outcome, RewardFunction
 from tests.support import read_jsonl
+from tests.support.grading import Says, run, values
 
 
 class LastWord(Grader[str], kw_only=True, frozen=True):
@@ -29,28 +30,6 @@ class LastWord(Grader[str], kw_only=True, frozen=True):
         if word == "pass":
             return NO_ANSWER
         return Outcome(score=word == gold, detail={"answer": word, "gold": gold})
-
-
-class Says:
-    name = "says"
-
-    def __init__(self, *replies):
-        self.replies, self.requests = list(replies), []
-
-    async def complete(self, request):
-        self.requests.append(request)
-        if isinstance(reply := self.replies.pop(0), Exception):
-            raise reply
-        return reply if isinstance(reply, Completion) else Completion(reply)
-
-
-async def run(benchmark, out=None):
-    async with Engine() as engine:
-        return await engine.run(benchmark, out=out)
-
-
-def values(summary):
-    return {name: round(each.value, 4) for name, each in summary.metrics.items()}
 
 
 async def test_each_failure_is_charged_to_whoever_failed(tmp_path):

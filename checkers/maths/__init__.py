@@ -1,0 +1,1 @@
+"""Maths answers, checked by Math-Verify."""

@@ -1,0 +1,37 @@
+"""Reads the gold answer of a row of GSM8K, MATH, AIME or a trainer's data."""
+
+from decimal import Decimal
+from typing import Any
+
+from checkers.conversations.messages import is_given
+from checkers.grading.rows import Fields, Skip, first_in, values_in
+from checkers.maths.answers import marked_answer
+from engine.datasets.rows import Row, as_whole
+
+_ANSWERS = (
+    *("answer", "Answer", "final_answer", "expected_answer"),
+    *("ground_truth", "reward_model.ground_truth"),
+)
+_SOLUTIONS = ("solution", "Solution")
+COLUMNS = (*_ANSWERS, *_SOLUTIONS, "label")
+
+
+def gold_in(row: Row[Any], fields: Fields) -> str:
+    value = first_in(row, fields, COLUMNS)
+    if not has_gold(fields):
+        raise Skip("`answer` is blank")
+    if isinstance(value, list) and len(value) == 1:
+        value = value[0]
+    if isinstance(value, list | dict):
+        raise row.error('`answer` must be one text or number; write several roots as "1, 2"')
+    if isinstance(value, float):
+        return as_whole(f"{Decimal(repr(value)):f}")
+    return marked_answer(text := str(value)) or text.strip()
+
+
+def has_gold(fields: Fields) -> bool:
+    """Beside a blank `answer`, a `solution` may be another task's, unless it marks an answer."""
+    if not (answers := values_in(fields, _ANSWERS)):
+        return any(map(is_given, values_in(fields, COLUMNS)))
+    solutions = (marked_answer(str(each)) for each in values_in(fields, _SOLUTIONS))
+    return any(map(is_given, answers)) or any(solutions)
