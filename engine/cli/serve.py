@@ -1,15 +1,14 @@
 """Offer each [rewards.NAME] table of engine.toml to trainers, at POST /rewards/NAME.
 
 All callers share one set of limits, one budget, one folder for each reward and one copy of each
-model. Any address but loopback needs a secret in ENGINE_SERVE_TOKEN. SIGTERM or Ctrl-C lets the
-requests in hand finish.
+model. A table with only `weights` is a mix of the rewards that it names. Any address but loopback
+needs a secret in ENGINE_SERVE_TOKEN. SIGTERM or Ctrl-C lets the requests in hand finish.
 
 Example: engine serve --port 8700
 """
 
 import argparse
 import os
-import re
 import socket
 from collections.abc import Mapping
 from pathlib import Path
@@ -39,9 +38,10 @@ from engine.cli.terminal import say
 from engine.core import resources_of
 from engine.errors import InputError
 from engine.rewards.job import Reward
+from engine.rewards.mix import Mix, checked_weights
 from engine.rewards.protocol import TOKEN_VARIABLE
+from engine.rewards.recipe import NAME
 
-_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _OF_A_REWARD = ("benchmark", "out")
 _LIMITS_WITH_A_FLAG = ("n_concurrent", "gpu_ids", "max_cost")
 
@@ -91,7 +91,7 @@ class _Service:
         self._listening = listening
         self._settings = read_settings(tables, overrides)
         self._engine = self._settings.engine(read_providers(tables))
-        self._planned = plan_rewards(tables.get("rewards"))
+        self._planned, self._mixes = plan_rewards(tables.get("rewards"))
 
     async def run(self, listener: socket.socket) -> None:
         from engine.rewards.app import RewardService
@@ -100,13 +100,17 @@ class _Service:
         def announce() -> None:
             for name, planned in self._planned.items():
                 say(f"Serving {address_of(listener)}/rewards/{name}, recorded in {planned.out}")
+            for name, weights in self._mixes.items():
+                terms = " + ".join(f"{weight:g} × {part}" for part, weight in weights.items())
+                say(f"Serving {address_of(listener)}/rewards/{name}, which is {terms}")
 
         listening, cap = self._listening, self._settings.max_cost
         async with self._engine:
             budget = Budget(cap) if cap else None
             jobs = {name: await self._start(name, budget) for name in self._planned}
+            mixes = {n: Mix({part: jobs[part] for part in w}, w) for n, w in self._mixes.items()}
             service = RewardService(
-                jobs, token=self.token, max_body=listening.max_body, max_queue=listening.max_queue
+                jobs, mixes, token=self.token, max_body=listening.max_body, max_queue=listening.max_queue
             )
             collect_garbage_rarely()
             await serve(service.app(), listener, listening.drain, announce)
@@ -121,21 +125,36 @@ class _Service:
         return reward
 
 
-def plan_rewards(tables: object) -> dict[str, Planned]:
+def plan_rewards(tables: object) -> tuple[dict[str, Planned], dict[str, dict[str, float]]]:
+    """The rewards that are benchmarks, and the weights of those that are mixes."""
     if not (isinstance(tables, dict) and tables):
         raise InputError("there must be at least one reward, each under a line [rewards.NAME]")
-    planned = {}
+    planned, mixes = {}, {}
+    parts = [name for name, table in tables.items() if not _is_mix(table)]
     for name, table in tables.items():
         try:
-            planned[name] = _plan_reward(name, table)
+            if not (isinstance(table, dict) and NAME.fullmatch(name)):
+                raise InputError("a reward is a table, named with letters, digits, `_`, `-` and `.`")
+            if name in parts:
+                planned[name] = _plan_reward(name, table)
+            else:
+                mixes[name] = _weights_in(table, parts)
         except InputError as error:
             raise InputError(f"[rewards.{name}]: {error}") from None
-    return planned
+    return planned, mixes
 
 
-def _plan_reward(name: str, table: object) -> Planned:
-    if not (isinstance(table, dict) and _NAME.fullmatch(name)):
-        raise InputError("a reward is a table, named with letters, digits, `_`, `-` and `.`")
+def _is_mix(table: object) -> bool:
+    return isinstance(table, dict) and "weights" in table and "benchmark" not in table
+
+
+def _weights_in(table: Mapping[str, Any], parts: list[str]) -> dict[str, float]:
+    if len(table) > 1 or not table["weights"]:
+        raise InputError("a mix has only `weights`, such as {right = 1, short = 0.1}")
+    return checked_weights(table["weights"], parts)
+
+
+def _plan_reward(name: str, table: Mapping[str, Any]) -> Planned:
     kind, out = table.get("benchmark"), table.get("out")
     if not isinstance(kind, str) or not isinstance(out, str | None):
         raise InputError("needs `benchmark`, a name; and `out`, if it is given, is a path")

@@ -20,9 +20,10 @@ from starlette.types import ASGIApp
 
 from engine.errors import InputError, RunStopped, unknown
 from engine.rewards import openrlhf, protocol
-from engine.rewards.job import Reward, Rewarded
+from engine.rewards.job import NOT_FOR_THE_ROW, Reward, Rewarded, Source, reason_of
 from engine.rewards.metrics import Metrics
-from engine.rewards.protocol import TOKEN_VARIABLE
+from engine.rewards.mix import PARTS, Mix
+from engine.rewards.protocol import TOKEN_VARIABLE, TOO_DEEP
 from engine.rewards.requests import Body, Capacity, JsonResponse, Refused, unless_client_leaves
 from engine.running.scorer import Fields
 
@@ -42,9 +43,16 @@ class RewardService:
     """`max_body` is in bytes, and `max_queue` in rows that are being scored or wait to be."""
 
     def __init__(
-        self, rewards: Mapping[str, Reward], *, token: str | None, max_body: int, max_queue: int
+        self,
+        rewards: Mapping[str, Reward],
+        mixes: Mapping[str, Mix],
+        *,
+        token: str | None,
+        max_body: int,
+        max_queue: int,
     ) -> None:
-        self._rewards = rewards
+        self._scorers = rewards
+        self._rewards: Mapping[str, Source] = {**rewards, **mixes}
         self._token = token and token.encode()
         self._max_body = max_body
         self._bytes = Capacity(_LARGEST_BODIES_HELD * max_body, "bytes")
@@ -69,8 +77,11 @@ class RewardService:
         )
 
     async def _health(self, request: Request) -> Response:
-        is_well = not any(each.job.task.is_done for each in self._rewards.values())
-        return JsonResponse({"status": "ok" if is_well else "failed"}, 200 if is_well else 503)
+        if any(each.job.task.is_done for each in self._scorers.values()):
+            return JsonResponse({"status": "failed"}, 503)
+        if any(each.is_out_of_budget for each in self._scorers.values()):
+            return JsonResponse({"status": "budget reached"}, 503)
+        return JsonResponse({"status": "ok"})
 
     async def _show_metrics(self, request: Request) -> Response:
         try:
@@ -94,7 +105,7 @@ class RewardService:
             result = results[rewards.index(None)]
             raise Refused(
                 "unscored",
-                f"{result.error or f'the reply was {result.status}'}; OpenRLHF takes no null, so "
+                f"{reason_of(result)}; OpenRLHF takes no null, so "
                 "add ?on_failure=NUMBER to the address to say what such a sample earns",
             )
         return openrlhf.reply(rewards, on_failure)
@@ -123,7 +134,7 @@ class RewardService:
         except InputError as error:
             return Refused("bad_input", str(error)).response()
         except RunStopped as error:
-            if self._rewards[name].job.is_closed:
+            if any(each.job.is_closed for each in self._scorers.values()):
                 return Refused("busy", _SHUTTING_DOWN).response()
             self._warn(name, f"stopped: {error}")
             return Refused("stopped", str(error)).response()
@@ -144,7 +155,8 @@ class RewardService:
             raise Refused("too_large", f"a request has at most {most:,} rows (--max-queue)")
         self._rows.take(len(rows))
         try:
-            rewarded = await self._rewards[name].rewards(rows, deadline)
+            source = self._rewards[name]
+            rewarded = await source.rewards_of(await source.read(rows), deadline)
         finally:
             self._rows.release(len(rows))
         self._count(name, rewarded)
@@ -154,8 +166,11 @@ class RewardService:
         for reward, result in zip(*rewarded, strict=True):
             outcome = "unscored" if reward is None else "repeated" if result.resumed else "scored"
             self._metrics.rows[name, outcome] += 1
-            if reward is None:
-                self._warn(name, f"no reward: {result.error or f'the reply was {result.status}'}")
+            for part, value in (("", reward), *result.detail.get(PARTS, {}).items()):
+                if value is not None:
+                    self._metrics.values[name, part].add(value)
+            if reward is None and (reason := reason_of(result)) != NOT_FOR_THE_ROW:
+                self._warn(name, f"no reward: {reason}")
 
     def _warn(self, name: str, message: str) -> None:
         if (now := monotonic()) >= self._warned_at.get(name, 0.0) + _SECONDS_BETWEEN_WARNINGS:
@@ -185,6 +200,8 @@ def _number(request: Request, name: str) -> float | None:
 def _decoded(body: bytes, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(body.removeprefix(BOM_UTF8), type=kind)
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"a row {TOO_DEEP}") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
         fields = ", ".join(f"`{name}`" for name in kind.__struct_fields__)  # type: ignore[attr-defined]
         raise InputError(f"the body must be a JSON object with {fields}: {error}") from None

@@ -1,5 +1,6 @@
 """Asks `engine serve` for rewards."""
 
+import logging
 import os
 import random
 import re
@@ -17,11 +18,13 @@ from engine.calls.wire import Fault, Reply, Transport
 from engine.datasets.rows import as_json_values
 from engine.errors import InputError, RunStopped
 from engine.rewards.job import Rewarded
-from engine.rewards.protocol import TOKEN_VARIABLE, Refusal, Response
+from engine.rewards.protocol import TOKEN_VARIABLE, TOO_DEEP, Refusal, Response, is_too_deep
 from engine.running.scorer import Fields
 from engine.tasks import gather
 from engine.text import without_credentials
 from engine.threads import in_thread
+
+log = logging.getLogger("engine")
 
 # Well under the server's default limits.
 _ROWS_PER_REQUEST = 256
@@ -29,7 +32,7 @@ _BYTES_PER_REQUEST = 2**20
 _REQUESTS_PER_CALL = 16
 
 _FIRST_CONTACT = 5.0
-"""The seconds after which an address that has never answered is taken to be wrong."""
+"""The seconds after which the user is told of an address that has never answered."""
 _TIME_TO_REPLY = 5.0
 _NO_DEADLINE = 86400.0
 _LONGEST_WAIT = 2.0
@@ -69,9 +72,12 @@ class RewardClient:
         self._headers = {"content-type": "application/json"}
         if token := os.environ.get(TOKEN_VARIABLE, "").strip():
             self._headers["authorization"] = f"Bearer {token}"
-        self._has_answered = False
+        self._has_answered = self._has_warned = False
 
-    async def rewards(self, rows: Sequence[Fields], deadline: float | None) -> Rewarded:
+    async def read(self, rows: Sequence[Fields]) -> list[_Part]:
+        return list(_in_parts(rows))
+
+    async def rewards_of(self, read: Sequence[_Part], deadline: float | None) -> Rewarded:
         ends_at = anyio.current_time() + (deadline or _NO_DEADLINE)
         places = anyio.Semaphore(_REQUESTS_PER_CALL)
 
@@ -79,7 +85,7 @@ class RewardClient:
             async with places:
                 return await self._ask_or_split(part, ends_at)
 
-        return _joined(await gather(map(ask, list(_in_parts(rows)))))
+        return _joined(await gather(map(ask, read)))
 
     async def _ask_or_split(self, part: _Part, ends_at: float) -> Rewarded:
         """The server's limits may be lower than its defaults. A row that is over them fails."""
@@ -101,12 +107,19 @@ class RewardClient:
                 problem = f"{self._shown}: {fault}"
                 if fault.kind == "fatal":
                     raise RunStopped(problem) from None
-                is_late = anyio.current_time() + wait > min(began + _FIRST_CONTACT, ends_at)
-                if fault.kind == "unreachable" and is_late and not self._has_answered:
-                    raise RunStopped(f"{problem}; is `engine serve` running there?") from None
+                if fault.kind == "unreachable" and not self._has_answered:
+                    self._doubt(problem, anyio.current_time() - began, ends_at - wait)
             await anyio.sleep(min(wait * random.uniform(0.5, 1.0), left))
             wait = min(2 * wait, _LONGEST_WAIT)
         return _unscored(part, problem)
+
+    def _doubt(self, problem: str, waited: float, last_try_at: float) -> None:
+        """The server may be starting, so only at the deadline is its address taken to be wrong."""
+        if anyio.current_time() > last_try_at:
+            raise RunStopped(f"{problem}; is `engine serve` running there?") from None
+        if waited > _FIRST_CONTACT and not self._has_warned:
+            self._has_warned = True
+            log.warning("%s; waiting for `engine serve` until the deadline.", problem)
 
     def _read(self, reply: Reply, part: _Part) -> Rewarded:
         """Raises `Fault` if the request is worth repeating."""
@@ -139,7 +152,7 @@ async def open_client(url: str) -> AsyncIterator[RewardClient]:
 def _in_parts(rows: Sequence[Fields]) -> Iterator[_Part]:
     part, size = _Part([], 0), 0
     for offset, row in enumerate(rows):
-        encoded = _encoded(as_json_values(row), offset + 1)
+        encoded = _encoded(row, offset + 1)
         is_full = len(part.rows) == _ROWS_PER_REQUEST or size + len(encoded) > _BYTES_PER_REQUEST
         if part.rows and is_full:
             yield part
@@ -152,12 +165,13 @@ def _in_parts(rows: Sequence[Fields]) -> Iterator[_Part]:
 
 def _encoded(row: Fields, number: int) -> bytes:
     """A response that JSON cannot hold goes as null, so that it fails and training goes on."""
-    with suppress(UnicodeError):
-        return _encode(row)
-    try:
-        return _encode({**row, "response": None})
-    except UnicodeError:
-        raise InputError(f"row {number}: holds half of a character") from None
+    problem = TOO_DEEP
+    for fields in (row, {**row, "response": None}):
+        if not is_too_deep(fields):
+            with suppress(UnicodeError):
+                return _encode(as_json_values(fields))
+            problem = "holds half of a character"
+    raise InputError(f"row {number}: {problem}")
 
 
 def _unscored(part: _Part, reason: str) -> Rewarded:

@@ -1,29 +1,27 @@
-"""A benchmark, or a reward on a server, as the function that a trainer calls."""
+"""A benchmark, a function, a served reward or a mix of them, as the function that a trainer calls."""
 
 import asyncio
 import logging
 import math
-import re
 import threading
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from statistics import fmean
+from typing import Any
 
-from engine import plugins
-from engine.api.benchmark import Benchmark
-from engine.core import Engine
+from engine.api.records import Result
 from engine.errors import InputError
-
-if TYPE_CHECKING:
-    from engine.rewards.job import Rewarded
-    from engine.rewards.thread import RewardThread
+from engine.rewards.job import NOT_FOR_THE_ROW, Rewarded, reason_of
+from engine.rewards.mix import PARTS
+from engine.rewards.prefill import Prefill
+from engine.rewards.recipe import Part, Recipe
+from engine.rewards.thread import RewardThread
 
 log = logging.getLogger("engine")
 
-_ADDRESS = re.compile(r"https?://[^/\s]+(?:/\S*)?/rewards/([^/\s?#]+)/?")
 _NOT_COLUMNS = ("completion_ids", "trainer_state", "log_extra", "log_metric", "environments")
 _REASONS_SHOWN = 3
 
@@ -31,10 +29,13 @@ _REASONS_SHOWN = 3
 class RewardFunction:
     """Gives each completion a number, or `None` if it could not be scored.
 
-    `source` is a benchmark with no `dataset`, or the address of a reward that `engine serve`
-    offers. Rows that are not done `deadline` seconds into a call get `None`. With `out`, calls and
-    results are kept in that run's folder. Other keywords, such as `n_concurrent` and `providers`,
-    are those of `Engine`.
+    `source` is a function, a benchmark with no `dataset`, or the address of a reward that
+    `engine serve` offers. A mapping of those is a mix: the sum of the parts that apply to a row,
+    each times its number in `weights`, or 1.
+
+    Rows that are not done `deadline` seconds into a call get `None`. With `out`, calls and results
+    are kept in that run's folder, or a mix's in `out/PART`. Other keywords, such as `n_concurrent`
+    and `providers`, are those of `Engine`.
 
     It can be pickled, and called from any thread or event loop. Nothing is opened before the first
     call, and what is opened stays so until `close` or the end of the program.
@@ -42,8 +43,9 @@ class RewardFunction:
 
     def __init__(
         self,
-        source: Benchmark | str,
+        source: Part | Mapping[str, Part],
         *,
+        weights: Mapping[str, float] | None = None,
         name: str | None = None,
         deadline: float | None = 600.0,
         out: str | PathLike[str] | None = None,
@@ -51,20 +53,17 @@ class RewardFunction:
     ) -> None:
         if deadline is not None and not (isinstance(deadline, int | float) and deadline > 0):
             raise InputError(f"`deadline` is a positive number of seconds, not {deadline!r}")
-        if isinstance(source, str) and (out is not None or engine):
-            raise InputError("a served reward has its folder and limits in the server's file")
-        Engine(**engine)  # only to refuse a bad option now, and not in the first training step
-        default_name = _name_of(source)
-        self.__name__ = name or default_name
-        self._source = source
+        folder = None if out is None else Path(out).expanduser().absolute()
+        self._recipe = Recipe(source, weights, folder, engine)
+        self.__name__ = name or self._recipe.name
         self._deadline = None if deadline == math.inf else deadline
-        self._out = None if out is None else Path(out).expanduser().absolute()
-        self._engine = engine
+        self._prefill = Prefill()
+        self._parts: dict[str, None] = {}
         self._lock = threading.Lock()
         self._thread: RewardThread | None = None
 
     def __call__(
-        self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any
+        self, /, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any
     ) -> list[float | None]:
         """One reward for each completion, in order. Each other list is a column of the rows.
 
@@ -78,14 +77,17 @@ class RewardFunction:
             future.cancel()  # after Ctrl-C, say
 
     async def acall(
-        self, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any
+        self, /, prompts: Sequence[Any], completions: Sequence[Any], **columns: Any
     ) -> list[float | None]:
         """As calling the function, without blocking the event loop. Cancelling it ends the work."""
         rewarded = await asyncio.wrap_future(self._submit(prompts, completions, columns))
         return self._reported(rewarded, columns)
 
     def close(self) -> None:
-        """Write the folder's summary, and free models and connections. A later call reopens."""
+        """Write the folder's summary, and free models and connections. A later call reopens.
+
+        What was spent still counts against the budget.
+        """
         with self._lock:
             if self._thread:
                 self._thread.close()
@@ -108,40 +110,42 @@ class RewardFunction:
 
     def _submit(
         self, prompts: Sequence[Any], completions: Sequence[Any], columns: Mapping[str, Any]
-    ) -> "Future[Rewarded]":
-        from engine.rewards.thread import RewardThread
-
+    ) -> Future[Rewarded]:
         rows = _rows(prompts, completions, columns)
+        restored = self._prefill.restored(prompts, completions, columns.get("completion_ids"))
+        for row, response in zip(rows, restored, strict=True):
+            row["response"] = response
         with self._lock:
             if not (self._thread and self._thread.is_usable):
-                self._thread = RewardThread(self, self._source, self._out, self._engine)
+                self._thread = RewardThread(self, self._recipe)
             return self._thread.submit(rows, self._deadline)
 
-    def _reported(self, rewarded: "Rewarded", columns: Mapping[str, Any]) -> list[float | None]:
+    def _reported(self, rewarded: Rewarded, columns: Mapping[str, Any]) -> list[float | None]:
         rewards, results = rewarded
         reasons = Counter(
-            result.error or f"the reply was {result.status}"
+            reason_of(result)
             for reward, result in zip(rewards, results, strict=True)
             if reward is None
         )
-        if reasons:
+        if reasons.keys() - {NOT_FOR_THE_ROW}:
             commonest = "; ".join(f"{n} × {why}" for why, n in reasons.most_common(_REASONS_SHOWN))
             counts = (reasons.total(), len(rewards))
             log.warning("%s: no reward for %d of %d rows: %s", self.__name__, *counts, commonest)
+        means = self._means_of_parts(results)
+        if means:
+            log.info("%s: %s", self.__name__, ", ".join(f"{k} {v:.4g}" for k, v in means.items()))
         if rewards and callable(log_metric := columns.get("log_metric")):
             log_metric(f"rewards/{self.__name__}/unscored", reasons.total() / len(rewards))
+            for name, mean in means.items():
+                log_metric(f"rewards/{self.__name__}/{name}/mean", mean)
         return rewards
 
-
-def _name_of(source: object) -> str:
-    if isinstance(source, Benchmark):
-        return plugins.name_of("benchmarks", type(source))
-    if isinstance(source, str) and (found := _ADDRESS.fullmatch(source)):
-        return found[1]
-    raise InputError(
-        "a reward is a benchmark with its options, such as Judge(…), IFEval() or "
-        "RewardBench(model=…), or an address such as http://127.0.0.1:8700/rewards/NAME"
-    )
+    def _means_of_parts(self, results: Sequence[Result]) -> dict[str, float]:
+        """Every step names every part, as a trainer's ranks must all log the same names."""
+        rows = [result.detail.get(PARTS, {}) for result in results]
+        self._parts |= dict.fromkeys(name for row in rows for name in row)
+        given = {n: [row[n] for row in rows if row.get(n) is not None] for n in self._parts}
+        return {name: fmean(values) if values else math.nan for name, values in given.items()}
 
 
 def _rows(prompts: Any, completions: Any, keywords: Mapping[str, Any]) -> list[dict[str, Any]]:

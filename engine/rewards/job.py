@@ -2,16 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from engine.api.benchmark import Benchmark
 from engine.api.records import Result, failed
-from engine.calls.billing import Budget
+from engine.calls.billing import Budget, BudgetReached
 from engine.calls.control import ServerAway
 from engine.datasets.rows import as_json_values, is_null
 from engine.errors import InputError
+from engine.rewards.protocol import TOO_DEEP, is_too_deep
 from engine.running.resources import Resources
 from engine.running.scorer import Fields, ScorerJob, Wanted, unscored
+
+NOT_FOR_THE_ROW = "skipped: this reward does not apply to the row"
 
 _STAND_IN = "An answer."
 _STAND_IN_TURN = {"role": "assistant", "content": _STAND_IN}
@@ -22,6 +25,27 @@ class Rewarded(NamedTuple):
 
     rewards: list[float | None]
     results: list[Result]
+
+
+class Source(Protocol):
+    """A reward in this process, a served one, or a mix."""
+
+    async def read(self, rows: Sequence[Fields]) -> Sequence[Any]:
+        """Makes no call. Raises `InputError` for a bad row."""
+
+    async def rewards_of(self, read: Sequence[Any], deadline: float | None) -> Rewarded:
+        """Rows that are not done within `deadline` seconds fail, and the others keep their reward.
+
+        Raises `RunStopped` if a key, quota or budget gives out.
+        """
+
+
+def reason_of(result: Result) -> str:
+    """Why a row has no reward."""
+    if result.detail.get("applies") is False:
+        return NOT_FOR_THE_ROW
+    said = result.detail.get("reason") if result.status == "scored" else None
+    return result.error or said or f"the reply was {result.status}"
 
 
 class Reward:
@@ -37,20 +61,20 @@ class Reward:
     ) -> None:
         budgets = {"shared_budget": shared_budget, "own_budget": own_budget}
         self.job = ScorerJob(benchmark, resources, out, remembers=True, **budgets)
+        self.is_out_of_budget = False
         self._has_scored = False
 
-    async def rewards(self, rows: Sequence[Fields], deadline: float | None = None) -> Rewarded:
-        """Rows that are not done within `deadline` seconds fail, and the others keep their reward.
+    async def read(self, rows: Sequence[Fields]) -> list[Wanted | Result]:
+        return [await self._read(row, number) for number, row in enumerate(rows, 1)]
 
-        Raises `InputError` for a bad row before any call is made, and `RunStopped` if a key, quota
-        or budget gives out.
-        """
-        wanted = [await self._read(row, number) for number, row in enumerate(rows, 1)]
-        ended = await self.job.evaluate(wanted, deadline)
+    async def rewards_of(self, read: Sequence[Any], deadline: float | None) -> Rewarded:
+        ended = await self.job.evaluate(read, deadline)
+        if any(isinstance(each, BudgetReached) for each in ended):
+            self.is_out_of_budget = True
         self._has_scored = self._has_scored or any(
             isinstance(each, Result) and each.status != "error" for each in ended
         )
-        results = list(map(self._result, wanted, ended))
+        results = list(map(self._result, read, ended))
         return Rewarded(list(map(self.job.plan.benchmark.reward_of, results)), results)
 
     def _result(self, row: Wanted | Result, ended: Result | Exception) -> Result:
@@ -78,10 +102,12 @@ class Reward:
             return unscored(number, str(error).removeprefix(f"row {number}: "))
 
     async def _read_adapted(self, row: Fields, number: int) -> Wanted | Result:
+        if is_too_deep(row):
+            raise InputError(f"row {number}: {TOO_DEEP}")
         try:
             adapted = self.job.plan.benchmark.reward_row(row := as_json_values(row))
         except InputError as error:
             raise InputError(f"row {number}: {error}") from None
         if adapted is None:
-            return unscored(number, "skipped: this reward does not apply to the row")
+            return unscored(number, NOT_FOR_THE_ROW)
         return await self.job.read(adapted, number, row)

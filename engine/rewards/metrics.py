@@ -1,7 +1,7 @@
 """The server's figures, in Prometheus's format."""
 
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any
@@ -12,6 +12,7 @@ from prometheus_client.core import (
     GaugeMetricFamily,
     HistogramMetricFamily,
     Metric,
+    SummaryMetricFamily,
 )
 from prometheus_client.registry import Collector
 
@@ -48,6 +49,14 @@ class _Latencies:
         return list(zip(bounds, accumulate(self._counts), strict=True))
 
 
+class _Total:
+    count, sum = 0, 0.0
+
+    def add(self, value: float) -> None:
+        self.count += 1
+        self.sum += value
+
+
 class Metrics(Collector):
     """Counts are plain numbers until they are asked for, as the library's own take a lock."""
 
@@ -58,7 +67,9 @@ class Metrics(Collector):
         """By reward and status."""
         self.rows = Counter[tuple[str, str]]()
         """By reward and outcome."""
-        self.latency = {name: _Latencies() for name in counters}
+        self.values = defaultdict[tuple[str, str], _Total](_Total)
+        """By reward and part. The reward as a whole is the part with no name."""
+        self.latency = defaultdict(_Latencies, {name: _Latencies() for name in counters})
         self.registry = registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -74,6 +85,10 @@ class Metrics(Collector):
         for reward, observed in self.latency.items():
             latency.add_metric([reward], observed.buckets(), observed.seconds)
         yield latency
+        values = SummaryMetricFamily("engine_reward", "Rewards given.", labels=["reward", "part"])
+        for names, total in self.values.items():
+            values.add_metric(names, total.count, total.sum)
+        yield values
         for name, (meaning, read) in _COUNTERS.items():
             family = CounterMetricFamily(f"engine_{name}", meaning, labels=["reward"])
             for reward, progress in self._counters.items():

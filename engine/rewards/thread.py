@@ -5,38 +5,28 @@ import copy
 import os
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import AsyncExitStack
 from contextvars import Context
-from pathlib import Path
-from typing import Any, Protocol
 
-from engine.api.benchmark import Benchmark
-from engine.core import Engine, resources_of
 from engine.errors import EngineError, RunStopped
-from engine.rewards.client import open_client
-from engine.rewards.job import Reward, Rewarded
+from engine.rewards.job import Rewarded, Source
+from engine.rewards.recipe import Recipe
 from engine.running.scorer import Fields
 from engine.tasks import BackgroundTask, Notifier
 from engine.threads import is_our_thread, mark_as_ours
 
 
-class _Source(Protocol):
-    async def rewards(self, rows: Sequence[Fields], deadline: float | None) -> Rewarded: ...
-
-
 class RewardThread:
     """It ends when it is closed, when `owner` is collected, or when the program does."""
 
-    def __init__(
-        self, owner: object, source: Benchmark | str, out: Path | None, engine: Mapping[str, Any]
-    ) -> None:
-        self._wanted, self._out, self._engine = source, out, engine
+    def __init__(self, owner: object, recipe: Recipe) -> None:
+        self._recipe = recipe
         self._process = os.getpid()
         self._loop = asyncio.new_event_loop()
         self._changed = Notifier()
-        self._source: _Source | None = None
+        self._source: Source | None = None
         self._failure: Exception | None = None
         self._is_closing = False
         self._thread = threading.Thread(target=self._main, name="engine-reward", daemon=True)
@@ -81,7 +71,7 @@ class RewardThread:
     async def _hold(self) -> None:
         try:
             async with AsyncExitStack() as stack:
-                self._source = await self._open(stack)
+                self._source = await self._recipe.open(stack)
                 self._changed.notify()
                 while not self._is_closing:
                     await self._changed.wait()
@@ -89,27 +79,20 @@ class RewardThread:
             self._failure = failure
             self._changed.notify()
 
-    async def _open(self, stack: AsyncExitStack) -> _Source:
-        resources = resources_of(await stack.enter_async_context(Engine(**self._engine)))
-        if isinstance(self._wanted, str):
-            return await stack.enter_async_context(open_client(self._wanted))
-        reward = Reward(self._wanted, resources, self._out)
-        await reward.job.start()  # the engine ends it, and lets its calls in flight come back
-        return reward
-
     def _begin_closing(self) -> None:
         self._is_closing = True
         self._changed.notify()
 
     async def _call(self, rows: Sequence[Fields], deadline: float | None) -> Rewarded:
         try:
-            return await (await self._opened()).rewards(rows, deadline)
+            source = await self._opened()
+            return await source.rewards_of(await source.read(rows), deadline)
         except asyncio.CancelledError:
             if self._is_closing:
                 raise RunStopped("the reward was closed") from None
             raise
 
-    async def _opened(self) -> _Source:
+    async def _opened(self) -> Source:
         while not (self._source or self._failure or self._is_closing):
             await self._changed.wait()
         if isinstance(self._failure, EngineError):

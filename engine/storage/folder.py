@@ -265,6 +265,7 @@ class Folder(Store):
             lock = self._open.enter_context((self.path / ".lock").open("ab"))
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             self._open.callback(_unlock, lock.fileno(), os.getpid())
+            _locks.add(lock.fileno())
         except BlockingIOError:
             raise InputError(f"another run is writing to {self.path}") from None
         except (FileExistsError, NotADirectoryError, PermissionError) as error:
@@ -325,9 +326,21 @@ def inside(root: Path, relative: str) -> Path:
 
 
 def _unlock(descriptor: int, owner: int) -> None:
-    """Closing is not enough while a forked process, such as a data loader's, has the file open."""
+    """Closing is not enough while a process that has just been forked has the file open."""
     if os.getpid() == owner:
+        _locks.discard(descriptor)
         fcntl.flock(descriptor, fcntl.LOCK_UN)
+
+
+def _let_go_of_locks() -> None:
+    """A forked process, such as a data loader's, would hold them after its parent was killed."""
+    while _locks:
+        os.dup2(nothing := os.open(os.devnull, os.O_WRONLY), _locks.pop(), inheritable=False)
+        os.close(nothing)
+
+
+_locks: set[int] = set()
+os.register_at_fork(after_in_child=_let_go_of_locks)
 
 
 def _has_content(file: Path) -> bool:

@@ -16,8 +16,10 @@ reward = RewardFunction(
 async def compute_score(
     data_source: str, solution_str: str, ground_truth: Any, extra_info: dict[str, Any], **_: Any
 ) -> dict[str, float]:
-    """verl does not pass the prompt, so the data set must have it in `extra_info`."""
-    columns = {name: [value] for name, value in extra_info.items()}
-    prompts = columns.pop("prompt")
-    [score] = await reward.acall(prompts, [solution_str], ground_truth=[ground_truth], **columns)
+    """verl does not pass the prompt, so `extra_info` must have a `prompt` or a `question`."""
+    row = {**extra_info, "data_source": data_source, "ground_truth": ground_truth}
+    prompt = row.pop("prompt", None) or row["question"]
+    own = ("prompts", "completions")  # a keyword cannot have these names
+    columns = {name: [value] for name, value in row.items() if name not in own}
+    [score] = await reward.acall([prompt], [solution_str], **columns)
     return {"score": ON_FAILURE if score is None else score, "unscored": float(score is None)}

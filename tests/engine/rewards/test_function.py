@@ -117,7 +117,8 @@ async def test_callers_that_give_up_at_any_moment_spoil_no_others_rows():
     async def rank():
         for _ in range(30):
             numbers, deadline = draw.sample(range(1000), 3), draw.choice([*moments, None])
-            rewards, _ = await job.rewards([{"response": str(n)} for n in numbers], deadline)
+            rows = await job.read([{"response": str(n)} for n in numbers])
+            rewards, _ = await job.rewards_of(rows, deadline)
             for number, reward in zip(numbers, rewards, strict=True):
                 assert reward == number / 1000 or (deadline and reward is None)
 
