@@ -110,7 +110,11 @@ class _Service:
             jobs = {name: await self._start(name, budget) for name in self._planned}
             mixes = {n: Mix({part: jobs[part] for part in w}, w) for n, w in self._mixes.items()}
             service = RewardService(
-                jobs, mixes, token=self.token, max_body=listening.max_body, max_queue=listening.max_queue
+                jobs,
+                mixes,
+                token=self.token,
+                max_body=listening.max_body,
+                max_queue=listening.max_queue,
             )
             collect_garbage_rarely()
             await serve(service.app(), listener, listening.drain, announce)
@@ -134,7 +138,9 @@ def plan_rewards(tables: object) -> tuple[dict[str, Planned], dict[str, dict[str
     for name, table in tables.items():
         try:
             if not (isinstance(table, dict) and NAME.fullmatch(name)):
-                raise InputError("a reward is a table, named with letters, digits, `_`, `-` and `.`")
+                raise InputError(
+                    "a reward is a table, named with letters, digits, `_`, `-` and `.`"
+                )
             if name in parts:
                 planned[name] = _plan_reward(name, table)
             else:

@@ -1,4 +1,4 @@
-"""A benchmark, a function, a served reward or a mix of them, as the function that a trainer calls."""
+"""Any reward, or a mix of them, as the function that a trainer calls."""
 
 import asyncio
 import logging
@@ -9,7 +9,6 @@ from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future
 from os import PathLike
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from engine.api.records import Result
@@ -145,7 +144,7 @@ class RewardFunction:
         rows = [result.detail.get(PARTS, {}) for result in results]
         self._parts |= dict.fromkeys(name for row in rows for name in row)
         given = {n: [row[n] for row in rows if row.get(n) is not None] for n in self._parts}
-        return {name: fmean(values) if values else math.nan for name, values in given.items()}
+        return {name: sum(each) / len(each) if each else math.nan for name, each in given.items()}
 
 
 def _rows(prompts: Any, completions: Any, keywords: Mapping[str, Any]) -> list[dict[str, Any]]:

@@ -36,7 +36,10 @@ class Mix:
         parts = zip(self._parts.values(), read, strict=True)
         found = await gather(part.rewards_of(own, deadline) for part, own in parts)
         by_row = zip(*(zip(*each, strict=True) for each in found), strict=True)
-        sums = [self._summed(n, dict(zip(self._parts, row, strict=True))) for n, row in enumerate(by_row, 1)]
+        sums = [
+            self._summed(n, dict(zip(self._parts, row, strict=True)))
+            for n, row in enumerate(by_row, 1)
+        ]
         return Rewarded([reward for reward, _ in sums], [result for _, result in sums])
 
     def _summed(

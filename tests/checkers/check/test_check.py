@@ -31,7 +31,9 @@ async def behaves_later(response):
 @pytest.mark.parametrize("function", [behaves, behaves_later])
 async def test_any_number_is_a_score_and_a_failure_is_its_rows_alone(function):
     responses = ["-7.5", "numpy", "none", "hang", "crash", "bad", "nan", "text", "12"]
-    results = await score(Check(function=function, time_limit=1), [{"response": r} for r in responses])
+    results = await score(
+        Check(function=function, time_limit=1), [{"response": r} for r in responses]
+    )
     assert list(map(Check.score_of, results)) == [-7.5, 1, *[None] * 6, 12]
     assert [result.status == "error" for result in results] == [*[False] * 3, *[True] * 5, False]
     assert results[3].error == f"`{function.__name__}` was ended: it took over 1 s"
@@ -86,7 +88,9 @@ def test_an_edited_function_grades_the_run_again_and_runs_only_if_it_is_named():
     write_jsonl("rows.jsonl", [{"response": "abc", "limit": limit} for limit in (2, 3, 4, 5)])
     command = ["run", "check", "--function", "rules.py:short", "--dataset", "rows.jsonl"]
     for sign, expected in (("<=", 0.75), ("<", 0.5)):
-        Path("rules.py").write_text(f"def short(response, limit): return len(response) {sign} limit")
+        Path("rules.py").write_text(
+            f"def short(response, limit): return len(response) {sign} limit"
+        )
         assert (engine(*command, "--out", "run").returncode, headline()) == (0, expected)
     assert "add --code" in in_process("rescore", "run").stderr
     assert in_process("rescore", "run", "--code", "rules.py:short").returncode == 0

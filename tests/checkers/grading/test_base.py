@@ -7,7 +7,7 @@ from checkers.grading.benchmark import NO_ANSWER, Grader
 from checkers.grading.rows import Problem, first_in
 from checkers.grading.samples import majority
 from checkers.responses.prompts import question_of
-from engine import Completion, Engine, InputError, ItemError, Outcome, RewardFunction
+from engine import InputError, ItemError, Outcome, RewardFunction
 from tests.support import read_jsonl
 from tests.support.grading import Says, run, values
 

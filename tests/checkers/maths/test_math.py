@@ -54,7 +54,12 @@ async def test_the_public_layouts_are_read_as_they_are():
 def test_an_answer_past_a_limit_earns_nothing_and_holds_up_no_other():
     answers = ["9^{9^{9^{9^{9}}}}", "1+" * 3000 + "1", "(" * 40 + "2" + ")" * 40, r"\sqrt{4}"]
     with RewardFunction(Math(time_limit=1), out="run") as reward:
-        assert reward(["Q"] * 4, [rf"\boxed{{{a}}}" for a in answers], answer=[2] * 4) == [0, 0, 0, 1]
+        assert reward(["Q"] * 4, [rf"\boxed{{{a}}}" for a in answers], answer=[2] * 4) == [
+            0,
+            0,
+            0,
+            1,
+        ]
     reasons = {result["detail"].get("reason") for result in read_jsonl("run/results.jsonl")}
     assert reasons == {
         "in checking it, it took over 1 s",
@@ -80,13 +85,17 @@ async def test_a_gold_that_cannot_be_parsed_is_reported_and_costs_nothing(caplog
 
 async def test_samples_vote_by_value_and_not_by_spelling():
     responses = ["1/2", "0.5", r"\boxed{\frac{2}{4}}", "3", "3", "No idea", "No idea"]
-    rows = [{"prompt": f"Q{gold}", "answer": gold, "responses": responses} for gold in (0.5, 3, 3.0)]
+    rows = [
+        {"prompt": f"Q{gold}", "answer": gold, "responses": responses} for gold in (0.5, 3, 3.0)
+    ]
     found = values(await run(Math(dataset=rows, pass_k=7)))
     assert found == {"accuracy": round(1 / 3, 4), "pass@7": 1, "majority": round(1 / 3, 4)}
 
 
 async def test_a_base_models_own_answer_counts_though_its_invented_one_is_cut_off():
-    went_on = Completion("The answer is 4.\n\nQuestion: And 3 + 3?\nThe answer is 6.\n\nQ", "length")
+    went_on = Completion(
+        "The answer is 4.\n\nQuestion: And 3 + 3?\nThe answer is 6.\n\nQ", "length"
+    )
     model = Says(went_on, Completion("The answer is 4, unless", "length"))
     rows = [{"prompt": prompt, "answer": 4} for prompt in "AB"]
     summary = await run(Math(dataset=rows, model=model))

@@ -136,9 +136,9 @@ async def test_gpqa_is_shuffled_by_the_seed_and_never_graded_in_another_order():
 
 async def test_questions_with_the_same_words_keep_their_own_responses():
     rows = [
-        {"question": "Which is true?", "choices": [f"{n}", f"{n}"][: n % 2] + ["right", f"no {n}"]}
-        | {"answer": n % 2}
+        {"question": "Which is true?", "choices": pair, "answer": n % 2}
         for n in range(8)
+        for pair in [[f"no {n}", "right"] if n % 2 else ["right", f"no {n}"]]
     ]
     await run(MultipleChoice(dataset=rows, model=Says(*[knows] * 8)), "run")
     again = await run(MultipleChoice(dataset=rows[::-1], responses="run"))

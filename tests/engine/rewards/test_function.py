@@ -6,10 +6,14 @@ import json
 import multiprocessing
 import pickle
 import random
+import os
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from functools import partial
+from contextlib import suppress
+from functools import partial, reduce
 from pathlib import Path
 
 import pytest
@@ -221,6 +225,72 @@ def test_a_forked_process_does_not_keep_the_folder_locked(judge):
             loader.join()
 
 
+KILLED = """
+import os, signal
+from checkers import IFEval
+from engine import RewardFunction
+
+reward = RewardFunction(IFEval(), out="run")
+reward(["Q"], ["A"], instruction_id_list=[["punctuation:no_comma"]])
+if not os.fork():
+    print(os.getpid(), flush=True)
+    signal.pause()
+signal.pause()
+"""
+
+
+def test_a_killed_trainers_child_does_not_keep_the_folder_locked():
+    with subprocess.Popen([sys.executable, "-Wignore", "-c", KILLED], stdout=-1) as trainer:
+        child = int(trainer.stdout.readline())
+        trainer.kill()
+    try:
+        with RewardFunction(IFEval(), out="run") as reward:
+            assert ask(reward, "fine", **RULES) == [1]
+    finally:
+        os.kill(child, signal.SIGKILL)
+
+
+def test_a_budget_lasts_as_long_as_the_object(judge, provider):
+    reward, paid = RewardFunction(judge(price=(0, 10000), max_cost=0.55, max_tokens=10)), []
+    for epoch in range(4):
+        with reward, suppress(RunStopped):
+            reward([f"Epoch {epoch}"] * 2, ["1", "2"])
+        paid.append(len(provider.bodies))
+    assert paid == [2, 4, 5, 5]
+
+
+@pytest.mark.virtual_time
+@pytest.mark.parametrize(("rows", "criteria"), [(2598, 1), (65, 40)])
+async def test_one_row_is_served_in_its_turn_beside_a_long_queue(rows, criteria):
+    class Slow:
+        async def complete(self, request):
+            await asyncio.sleep(1)
+            return Completion("Verdict: yes")
+
+    async def seconds_for(count, criteria):
+        rubric = [{"criterion": f"Is {n}", "points": 1} for n in range(criteria)]
+        rows = [{"prompt": "Q", "response": f"{count} {n}", "rubric": rubric} for n in range(count)]
+        began = asyncio.get_running_loop().time()
+        rewards, _ = await job.rewards_of(await job.read(rows), None)
+        assert rewards == [1] * count
+        return asyncio.get_running_loop().time() - began
+
+    judge = Judge(model=Slow(), checklist="rubric")
+    async with Engine() as engine, (job := Reward(judge, resources_of(engine))).job:
+        many = asyncio.create_task(seconds_for(rows, criteria))
+        await asyncio.sleep(2.5)
+        assert await seconds_for(1, 1) < 5
+        assert await many < 45
+
+
+def test_a_row_that_is_nested_too_deep_is_refused_unless_the_policy_did_it():
+    deep = reduce(lambda inner, _: [inner], range(980), [])
+    with RewardFunction(IFEval()) as reward:
+        with pytest.raises(InputError, match="row 1: is nested over 64 levels deep"):
+            ask(reward, "fine", **RULES, extra=[deep])
+        assert ask(reward, [{"role": "assistant", "tool_calls": deep}], **RULES) == [None]
+
+
 def test_a_spent_budget_raises_and_stays_spent_in_a_folder(judge, provider):
     capped = judge(price=(0, 10000), max_cost=0.55, max_tokens=10)
     with RewardFunction(capped, out="run") as reward, pytest.raises(RunStopped, match="budget"):
@@ -312,6 +382,23 @@ class TestIfeval:
         with RewardFunction(IFEval(), out="run") as reward:
             assert ask(reward, *texts, **columns) == [1, 0.5, 0, 0, 0]
         assert json.loads(Path("run/summary.json").read_bytes())["counts"]["planned"] == 5
+
+    def test_reasoning_that_the_chat_template_began_earns_nothing_until_it_ends(self):
+        def step(*texts, lengths=None):
+            return reward(
+                [[{"role": "user", "content": "Q"}]] * len(texts),
+                [[{"role": "assistant", "content": text}] for text in texts],
+                completion_ids=lengths and [[0] * length for length in lengths],
+                **{name: values * len(texts) for name, values in RULES.items()},
+            )
+
+        with RewardFunction(IFEval()) as reward:
+            assert reward(["User: Q\nAssistant: <think>\n"], ["first i plan"], **RULES) == [0]
+            assert step("first i plan", "and then", lengths=[9, 9]) == [1, 1]
+            assert step("Well, hm.</think>yes", "first i plan", "and then") == [1, 0, 0]
+            assert step("first i plan", "and then", lengths=[9, 9]) == [0, 0]
+            assert step("<think>Hm</think>yes", "no need to think") == [1, 1]
+            assert step("a stray </think> yes", *"abcde", lengths=[9, *[1] * 5]) == [1] * 6
 
     def test_a_folder_that_keeps_no_inputs_has_no_response(self):
         with RewardFunction(IFEval(keep_inputs=False), out="run") as reward:

@@ -20,7 +20,7 @@ from starlette.requests import Request
 from engine import InputError, RewardFunction, RunStopped
 from engine.cli.main import main
 from engine.rewards import openrlhf, requests
-from tests.support import ROOT, start_engine, wait_until
+from tests.support import ROOT, read_jsonl, start_engine, wait_until
 from tests.support.provider import failure
 
 CONFIG = """
@@ -41,6 +41,9 @@ benchmark = "ifeval"
 [rewards.length]
 benchmark = "rewardbench"
 model = "baseline/length"
+
+[rewards.both]
+weights = {{helpful = 1, rules = 0.5}}
 """
 
 
@@ -108,6 +111,57 @@ def test_callers_share_the_limits_and_pay_once(provider):
                 reward(["Q"], ["Yes."])
         with pytest.raises(InputError, match="did you mean `helpful`"):
             RewardFunction(f"{served.root}/rewards/helpfull")(["Q"], ["1"])
+
+
+def test_a_mix_is_served_and_its_parts_are_logged(provider):
+    logged, rules = {}, [["punctuation:no_comma"], None, ["punctuation:no_comma"]]
+    with serving(provider) as served:
+        with RewardFunction(f"{served.root}/rewards/both") as reward:
+            texts, log = ["4", "6", "fail"], logged.__setitem__
+            found = reward(["Q"] * 3, texts, instruction_id_list=rules, log_metric=log)
+        assert (found, logged["rewards/both/helpful/mean"]) == ([0.9, 0.6, None], 0.5)
+        assert served.metric("engine_reward_sum", reward="both", part="rules") == 2
+        parts = {"far": served.url, "also": f"{served.root}/rewards/rules"}
+        with RewardFunction(parts, weights={"also": 0.5}) as reward:
+            assert reward(["Q"] * 3, texts, instruction_id_list=rules) == found
+
+        for levels in (70, 980, 100_000):
+            body = '{"rows": [{"response": "1", "x": %s}]}' % ("[" * levels + "]" * levels)  # noqa: UP031
+            refused = served.http.post(served.url, content=body)
+            assert (refused.status_code, "over 64 levels" in refused.text) == (400, True)
+
+
+def test_calls_that_miss_their_deadline_finish_and_are_charged_what_they_cost(provider):
+    async def held(body):
+        while not released.is_set():
+            await asyncio.sleep(0.01)
+        return "Rating: [[5]]"
+
+    released, provider.respond = threading.Event(), held
+    with serving(provider, top="max_cost = 10") as served:
+        with RewardFunction(served.url, deadline=0.3) as reward:
+            for step in range(3):
+                released.clear()
+                assert reward([f"Step {step}"] * 64, list(map(str, range(64)))) == [None] * 64
+                released.set()
+                wait_until(lambda: served.metric("engine_calls_in_flight") == 0)
+        assert served.metric("engine_calls_total") == len(provider.bodies) > 3
+        assert served.ask("1").json()["rewards"] == [0.5]
+    reserved = sum(line["dollars"] for line in read_jsonl("run/reservations.jsonl"))
+    assert reserved == pytest.approx(0)
+
+
+def test_a_trainers_first_call_waits_for_a_server_that_is_restarting(provider, monkeypatch, caplog):
+    monkeypatch.setattr("engine.rewards.client._FIRST_CONTACT", 0.1)
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        port = unused.getsockname()[1]
+    reward = RewardFunction(f"http://127.0.0.1:{port}/rewards/helpful")
+    with ThreadPoolExecutor(1) as rank, reward:
+        first = rank.submit(reward, ["Q"], ["7"])
+        wait_until(lambda: "waiting for `engine serve`" in caplog.text)
+        with serving(provider, "--port", port):
+            assert first.result() == [0.7]
 
 
 def test_what_is_past_a_limit_or_not_in_the_file_is_refused(provider):
@@ -191,6 +245,7 @@ def test_sigterm_drains_and_a_restart_keeps_the_results_and_the_budget(provider)
         assert reward(["Q"], ["a"]) == [0.5]
         with pytest.raises(RunStopped, match="budget"):
             reward(["Q"], ["b"])
+        assert served.http.get("/health").json() == {"status": "budget reached"}
     assert len(provider.bodies) == 1
 
 
@@ -228,9 +283,8 @@ def test_a_token_guards_all_but_health_and_openrlhf_can_send_it(provider, monkey
 
         monkeypatch.setenv("REWARD_URL", served.url)
         compute_score = run_path(ROOT / "examples/training/verl_reward.py")["compute_score"]
-        found = [
-            asyncio.run(compute_score("set", s, "gold", {"prompt": "Q"})) for s in ("7", "fail")
-        ]
+        info = {"prompt": "Q", "ground_truth": "gold", "data_source": "set", "completions": 4}
+        found = [asyncio.run(compute_score("set", s, "gold", info)) for s in ("7", "fail")]
         assert found == [{"score": 0.7, "unscored": 0}, {"score": 0, "unscored": 1}]
 
         monkeypatch.setenv("ENGINE_SERVE_TOKEN", "wrong")
@@ -253,6 +307,7 @@ def test_an_address_that_never_answered_raises():
         ("[rewards.a]\nbenchmark = 'ifeval'\ndataset = 'x'", [], "leave out `dataset`"),
         ("[rewards.a]\nbenchmark = 'ifeval'\nlanguag = 'ru'", [], "did you mean `language`"),
         ("[rewards.a]\nbenchmark = 'judge'\nmodel = 'openai/m'", [], "[rewards.a]: `template`"),
+        ("[rewards.a]\nweights = {a = 1, b = 2}", [], "[rewards.a]: `weights`: unknown reward"),
         ("[rewards.'a/b']\nbenchmark = 'ifeval'", [], "named with letters"),
         ("[rewards.a]\nbenchmark = 'ifeval'", ["--host", "0.0.0.0"], "set ENGINE_SERVE_TOKEN"),
     ],
