@@ -128,6 +128,8 @@ def _trimmed(run: str) -> str:
     run = run[: len(run) - _length_of(_LOOSE_END, run[::-1])]
     if run.endswith((")", "}")) and not any(opening in run for opening in "([{"):
         run = run.rstrip(")}")
+    if run.endswith("!") and run.rstrip("!").lstrip("-$").replace(",", "").isdigit():
+        run = run.rstrip("!")  # outside a box or dollars, it is hardly ever a factorial
     if worked_out := _SUM.fullmatch(run):
         run = worked_out["total"].strip()
     return run.replace(" ", "") if _SPACED_NUMBER.fullmatch(run) else run.strip("$") and run

@@ -48,8 +48,8 @@ class Key(Struct, frozen=True, omit_defaults=True):
 
 def key_in(row: Row[Any], fields: Fields) -> Key:
     labels, options = _options_in(row, fields)
-    if not 2 <= len(options) <= len(ascii_uppercase) or len(labels) != len(options):
-        raise row.error(f"a question has 2 to 26 options with a label each, not {len(options)}")
+    if not 1 <= len(options) <= len(ascii_uppercase) or len(labels) != len(options):
+        raise row.error(f"a question has 1 to 26 options with a label each, not {len(options)}")
     place = _place_of(row, fields, labels, options)
     texts = [str(option).strip() for option in options]
     return Key(texts, ascii_uppercase[place], labels[0] == "1")
@@ -110,7 +110,8 @@ def _decoded(value: Any) -> Any:
     """A table holds a list as JSON, or as Python writes it."""
     for decode in (msgspec.json.decode, ast.literal_eval) if isinstance(value, str) else ():
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return decode(value)
+            # NumPy writes no commas, and Python would join its texts into one.
+            return decoded if len(decoded := decode(value)) > 1 else value
     return value
 
 

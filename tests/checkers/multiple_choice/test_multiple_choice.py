@@ -124,9 +124,8 @@ async def test_gpqa_is_shuffled_by_the_seed_and_never_graded_in_another_order():
     assert len(set(first := await letters(0))) == 4
     assert await letters(1) != first
     assert values(await run(MultipleChoice(dataset=rows, responses="run0"))) == {"accuracy": 1}
-    mixed_up = await run(MultipleChoice(dataset=rows[:], responses="run0", seed=3))
-    assert mixed_up.counts.error >= 15
-    assert values(mixed_up) == {"accuracy": 1}
+    with pytest.raises(InputError, match="20 responses that match no prompt"):
+        await run(MultipleChoice(dataset=rows, responses="run0", seed=3))
     with pytest.raises(InputError, match="order in which its options were shown"):
         await score(MultipleChoice(), [rows[0] | {"response": "A"}])
     prompt = "Q0\nA) wrong 3\nB) wrong 1\nC) right 0\nD) wrong 2"

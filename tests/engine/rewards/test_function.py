@@ -4,9 +4,9 @@ import asyncio
 import gc
 import json
 import multiprocessing
+import os
 import pickle
 import random
-import os
 import signal
 import subprocess
 import sys
@@ -245,7 +245,7 @@ def test_a_killed_trainers_child_does_not_keep_the_folder_locked():
         trainer.kill()
     try:
         with RewardFunction(IFEval(), out="run") as reward:
-            assert ask(reward, "fine", **RULES) == [1]
+            assert ask(reward, "all is well here", **RULES) == [1]
     finally:
         os.kill(child, signal.SIGKILL)
 
@@ -384,16 +384,18 @@ class TestIfeval:
         assert json.loads(Path("run/summary.json").read_bytes())["counts"]["planned"] == 5
 
     def test_reasoning_that_the_chat_template_began_earns_nothing_until_it_ends(self):
+        rule = ["punctuation:no_comma"]
+
         def step(*texts, lengths=None):
             return reward(
                 [[{"role": "user", "content": "Q"}]] * len(texts),
                 [[{"role": "assistant", "content": text}] for text in texts],
                 completion_ids=lengths and [[0] * length for length in lengths],
-                **{name: values * len(texts) for name, values in RULES.items()},
+                instruction_id_list=[rule] * len(texts),
             )
 
         with RewardFunction(IFEval()) as reward:
-            assert reward(["User: Q\nAssistant: <think>\n"], ["first i plan"], **RULES) == [0]
+            assert reward(["Q\nAssistant: <think>\n"], ["first"], instruction_id_list=[rule]) == [0]
             assert step("first i plan", "and then", lengths=[9, 9]) == [1, 1]
             assert step("Well, hm.</think>yes", "first i plan", "and then") == [1, 0, 0]
             assert step("first i plan", "and then", lengths=[9, 9]) == [0, 0]

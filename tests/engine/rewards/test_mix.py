@@ -53,9 +53,9 @@ def test_the_parts_run_at_once():
 
 def test_a_row_that_one_part_refuses_costs_nothing_in_another(provider):
     judge = Judge(model="openai/m", base_url=provider.url, template="{{ response }}", scale=(0, 9))
-    with RewardFunction({"judge": judge, "short": short}) as reward:
-        with pytest.raises(InputError, match=r"row 1: missing the field `limit`.*part `short`"):
-            reward(["Q"], ["A"], limt=[3])
+    reward = RewardFunction({"judge": judge, "short": short})
+    with reward, pytest.raises(InputError, match=r"row 1: missing the field `limit`.*part `short`"):
+        reward(["Q"], ["A"], limt=[3])
     assert not provider.bodies
 
 

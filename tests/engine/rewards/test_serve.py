@@ -126,7 +126,7 @@ def test_a_mix_is_served_and_its_parts_are_logged(provider):
             assert reward(["Q"] * 3, texts, instruction_id_list=rules) == found
 
         for levels in (70, 980, 100_000):
-            body = '{"rows": [{"response": "1", "x": %s}]}' % ("[" * levels + "]" * levels)  # noqa: UP031
+            body = '{"rows": [{"response": "1", "x": %s}]}' % ("[" * levels + "]" * levels)
             refused = served.http.post(served.url, content=body)
             assert (refused.status_code, "over 64 levels" in refused.text) == (400, True)
 
