@@ -109,7 +109,8 @@ class Math(JudgedGrader, kw_only=True, frozen=True):
             found = plain.compare(gold, answer) or await self._compare(gold, answer, ports)
         except OverLimit as limit:
             # The answer is to blame, unless the gold overruns by itself.
-            await self._compare(gold, "0", ports)
+            if not plain.is_plain(gold):
+                await self._compare(gold, gold, ports)
             return Outcome(score=0.0, detail=detail | {"reason": f"in checking it, {limit}"})
         if found.is_equal is None:
             return Outcome(score=None, detail=detail | {"reason": _BAD_GOLD})
@@ -137,7 +138,7 @@ class Math(JudgedGrader, kw_only=True, frozen=True):
         self, items: AsyncIterator[Item[Case[Any]]], data: Data
     ) -> AsyncIterator[Item[Case[Any]]]:
         async def can_parse(gold: str | None) -> bool:
-            if gold is None or plain.number_in(gold) is not None:
+            if gold is None or plain.is_plain(gold):
                 return True
             with suppress(ItemError):
                 return not excess_of(gold) and await pool.call_within(parse, (gold,), limit)

@@ -1,13 +1,17 @@
-"""Compares plain numbers, which most answers are, with no parser and no other process."""
+"""Settles the clear cases among numbers and arithmetic, which most are, with no other process."""
 
+import math
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 from typing import NamedTuple
+
+from checkers.maths.arithmetic import Member, members_of
 
 _NUMBER = re.compile(
     r"(?:\\?\$)?(-?(?:[1-9]\d{0,2}(?:,\d{3}){1,9}|\d{1,30})(?:\.\d{1,30})?)\$?", re.ASCII
 )
-_SURELY_APART = Decimal("0.00001")  # Math-Verify rounds to six places
+SURELY_APART = 1e-4  # Math-Verify rounds to six places
 
 
 class Comparison(NamedTuple):
@@ -17,16 +21,32 @@ class Comparison(NamedTuple):
     """The same for most ways of writing one answer, so that samples can vote."""
 
 
-def number_in(text: str) -> Decimal | None:
-    return Decimal(found[1].replace(",", "")) if (found := _NUMBER.fullmatch(text)) else None
+def is_plain(text: str) -> bool:
+    return bool(_NUMBER.fullmatch(text) or members_of(text))
 
 
 def compare(gold: str, answer: str) -> Comparison | None:
     """`None` if it takes Math-Verify to tell."""
-    expected, given = number_in(gold), number_in(answer)
-    if expected is None or given is None or 0 < abs(expected - given) < _SURELY_APART:
+    if (first := _NUMBER.fullmatch(gold)) and (second := _NUMBER.fullmatch(answer)):
+        a, b = (Decimal(each[1].replace(",", "")) for each in (first, second))
+        return None if 0 < abs(a - b) < SURELY_APART else Comparison(a == b, value_of(float(b)))
+    if not ((expected := members_of(gold)) and (given := members_of(answer))):
         return None
-    return Comparison(expected == given, value_of(float(given)))
+    is_same = sorted(expected) == sorted(given)
+    if not (is_same or _has_a_stray(expected, given) or _has_a_stray(given, expected)):
+        return None
+    spelt = (" ".join(map(value_of, member.values)) for member in given)
+    return Comparison(is_same, ", ".join(sorted(spelt)))
+
+
+def _has_a_stray(members: Sequence[Member], others: Sequence[Member]) -> bool:
+    """Whether one of their values is far from all of the others'."""
+    theirs = [value for member in others for value in member.values]
+    return not all(
+        any(math.isclose(value, each, rel_tol=1e-7, abs_tol=SURELY_APART) for each in theirs)
+        for member in members
+        for value in member.values
+    )
 
 
 def value_of(number: float) -> str:

@@ -13,7 +13,7 @@ import sympy.physics.units  # or `simplify` would import it, within an answer's 
 from math_verify import LatexExtractionConfig, parse, verify
 from sympy.parsing import sympy_parser
 
-from checkers.maths.plain import Comparison, value_of
+from checkers.maths.plain import SURELY_APART, Comparison, value_of
 
 _IN_A_BOX = [LatexExtractionConfig(boxed_match_priority=0)]
 _DELIMITER = re.compile(r"(?<!\\)\\[][()]|(?<!\\right)\.(?=[\s$]*\Z)")
@@ -39,9 +39,11 @@ _AS_LATEX = str.maketrans(
     }
 )
 _ROOT = re.compile(r"(?:√|(?<!\\)\bsqrt) ?(?:\(([^()]*)\)|(\d+))")
+_LAYOUT = re.compile(
+    r"(?<!\\)\$|\\left|\\right|(?<=\\)d(?=frac)|(?<![\w,]) +| +(?![\w\\])|(?<=,) +(?!\d{3})"
+)
 _HARMLESS = re.compile(r"[-+]?[\d./]+(?:[eE][-+]?\d+)?|[A-Za-z]\w*")
 _PLACES = 6
-_SURELY_APART = 1e-4
 
 # It would warn that its own alarms are off. They do not stop a tower of powers, and we do.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
@@ -56,11 +58,13 @@ def compare(gold: str, answer: str) -> Comparison:
     with _without_eval():
         if (expected := _expression(gold)) is None:
             return Comparison(None, answer)
+        if _LAYOUT.sub("", gold) == _LAYOUT.sub("", answer):
+            return Comparison(True, gold)
         given = _expression(answer)
         is_equal = not _are_apart(expected, given) and verify(
             _parsed(gold), _parsed(answer), float_rounding=_places(expected), timeout_seconds=None
         )
-        return Comparison(is_equal, _value(given) or answer)
+        return Comparison(is_equal, gold if is_equal else _value(given) or answer)
 
 
 @lru_cache(maxsize=256)
@@ -89,7 +93,7 @@ def _are_apart(gold: Any, answer: Any) -> bool:
     symbols = sorted(gold.free_symbols | answer.free_symbols, key=str)
     point = {symbol: sympy.Rational(13 + 4 * n, 7) for n, symbol in enumerate(symbols)}
     first, second = (_number(each, point) for each in (gold, answer))
-    return abs(first - second) > _SURELY_APART * max(1.0, abs(first))
+    return abs(first - second) > SURELY_APART * max(1.0, abs(first))
 
 
 def _number(expression: Any, point: dict[Any, Any] | None = None) -> float:

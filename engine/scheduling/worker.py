@@ -2,6 +2,7 @@
 
 import ctypes
 import faulthandler
+import gc
 import os
 import resource
 import signal
@@ -80,6 +81,7 @@ def serve() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
+    gc.set_threshold(20_000)  # parsers make many small objects, and few of them are garbage
     requests, nothing = os.fdopen(os.dup(0), "rb"), os.open(os.devnull, os.O_RDWR)
     os.dup2(nothing, 0)  # a function must not read the requests
     with suppress(BrokenPipeError), os.fdopen(os.dup(1), "wb") as replies:

@@ -1,8 +1,10 @@
 import time
+from itertools import product
 
 import pytest
+from math_verify import verify
 
-from checkers.maths import symbolic
+from checkers.maths import plain, symbolic
 from checkers.maths.answers import answer_in
 
 
@@ -93,3 +95,21 @@ def test_sympy_cannot_evaluate_a_models_text(tmp_path, monkeypatch):
     with pytest.raises(ValueError, match="only a numeral"):
         symbolic.compare("y + 7", "y")
     assert not (tmp_path / "ran").exists()
+
+
+ARITHMETIC = [
+    *("2", "2.0", "-2", "0.5", "1/2", r"\dfrac{1}{2}", r"2\frac{1}{2}", "2.5", "1,000", "10^3"),
+    *(r"2\sqrt{2}", r"\sqrt{8}", r"\frac{\pi}{2}", r"1/2\pi", r"\pi/2", "-2^2", "-4", r"2^\circ"),
+    *("1, 2", "2, 1", "(1, 2)", "(2, 1)", "[1, 2]", "(1, 2), (3, 4)", r"$(3,4)$,\ $(1,2)$", "2, 2"),
+    *("10^{100}", "10^{100} + 2", "10^{100} + 2 - 10^{100}", r"2\%", "0.02", r"\sqrt{-4}", "1/0"),
+]
+
+
+def test_the_shortcut_for_arithmetic_gives_math_verifys_verdicts():
+    found = {pair: plain.compare(*pair) for pair in product(ARITHMETIC, repeat=2)}
+    settled = {pair: each.is_equal for pair, each in found.items() if each}
+    assert len(settled) > len(found) / 2
+    assert settled == {
+        (gold, answer): verify(*map(symbolic._parsed, (gold, answer)), timeout_seconds=None)
+        for gold, answer in settled
+    }
