@@ -40,7 +40,8 @@ _AS_LATEX = str.maketrans(
 )
 _ROOT = re.compile(r"(?:√|(?<!\\)\bsqrt) ?(?:\(([^()]*)\)|(\d+))")
 _LAYOUT = re.compile(
-    r"(?<!\\)\$|\\left|\\right|(?<=\\)d(?=frac)|(?<![\w,]) +| +(?![\w\\])|(?<=,) +(?!\d{3})"
+    r"(?<!\\)\$|\\left|\\right|(?<=\\)d(?=frac)"
+    r"|(?<![\w,]) +| +(?![\w\\])|(?<=,) +(?!\d{3})"
 )
 _HARMLESS = re.compile(r"[-+]?[\d./]+(?:[eE][-+]?\d+)?|[A-Za-z]\w*")
 _PLACES = 6

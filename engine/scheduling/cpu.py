@@ -16,6 +16,7 @@ from anyio.abc import TaskGroup
 
 from engine.errors import InputError, OverLimit
 from engine.scheduling.processes import Packed, ProcessPool, WorkerDied
+from engine.scheduling.turns import Turns
 from engine.scheduling.worker import FUNCTIONS_KEPT, Answer, Answered, Job, NoProcess, answer_all
 from engine.tasks import Notifier, task_group
 from engine.threads import in_thread
@@ -50,7 +51,7 @@ class _LimitedCalls:
     def __init__(self, processes: ProcessPool) -> None:
         self._processes = processes
         # Only so many wait in the pool's own line, so that runs take turns there.
-        self._turns = anyio.Semaphore(len(processes.workers), fast_acquire=True)
+        self._turns = Turns(len(processes.workers))
         self._thread = anyio.Lock()
         self._packed: dict[int, Packed] = {}
         self._has_warned = False
@@ -60,8 +61,9 @@ class _LimitedCalls:
     ) -> Any:
         if not timeout > 0:
             raise InputError(f"`timeout` is a positive number of seconds, not {timeout!r}")
+        topic = arguments[0] if arguments and isinstance(arguments[0], str) else None
         try:
-            async with self._turns:
+            async with self._turns.take(topic):
                 return await self._processes.call_within(self._pack(function), arguments, timeout)
         except NoProcess as reason:
             if not self._has_warned:

@@ -13,6 +13,7 @@ import anyio
 import pytest
 
 from engine import ItemError, OverLimit
+from engine.scheduling.turns import Turns
 from engine.tasks import gather
 from tests.engine.running.test_resources import until
 from tests.support import ROOT, wait_until
@@ -193,6 +194,21 @@ async def test_a_function_with_a_limit_stays_warm_in_its_process():
             assert await pool.compute(lambda n=number: n, timeout=60) == number
         with pytest.raises(ItemError, match="cannot leave its scoring process"):
             await pool.compute(lambda: threading.Lock(), timeout=60)
+
+
+async def test_calls_on_one_topic_follow_each_other_and_a_cancelled_one_loses_no_turn():
+    async def work(topic):
+        async with turns.take(topic):
+            order.append(topic)
+            await anyio.sleep(0)
+
+    turns, order = Turns(1), []
+    calls = [asyncio.create_task(work(topic)) for topic in "abcab"]
+    await anyio.sleep(0)
+    calls[2].cancel()
+    await asyncio.wait(calls)
+    await work("d")
+    assert "".join(order) == "aabbd"
 
 
 async def test_a_limit_holds_for_a_function_that_cannot_travel(caplog):
