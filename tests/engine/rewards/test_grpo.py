@@ -18,7 +18,7 @@ pytestmark = [
 EXAMPLE = ROOT / "examples/training"
 
 
-def test_trl_trains_on_rules_in_process_and_a_served_judge():
+def test_trl_trains_on_a_mix_in_process_and_a_served_judge():
     judge = need(os.environ.get("ENGINE_TEST_SERVER"), "set ENGINE_TEST_SERVER")
     # So small a judge writes a readable rating only if a schema makes it.
     rating = "{type = 'integer', minimum = 1, maximum = 10}"
@@ -34,9 +34,14 @@ def test_trl_trains_on_rules_in_process_and_a_served_judge():
             server.terminate()
     print(trained.stdout)
     assert trained.returncode == 0, trained.stderr
-    for name in ("ifeval", "helpful"):
+    for name in ("mix", "mix/short", "helpful"):
         assert len(re.findall(rf"'rewards/{name}/mean': '?\d", trained.stdout)) == 3
     assert re.search(r"'grad_norm': '?(?!0[,']|0\.0[,'])\d", trained.stdout)
-    for folder in ("runs/grpo-rules", tomllib.loads(written)["rewards"]["helpful"]["out"]):
-        assert sum(each["status"] == "scored" for each in read_jsonl(f"{folder}/results.jsonl")) > 6
+    assert re.search(r"'rewards/mix/right/mean': '?\d", trained.stdout)
+    for folder in (
+        "runs/grpo-mix/rules",
+        "runs/grpo-mix/right",
+        tomllib.loads(written)["rewards"]["helpful"]["out"],
+    ):
+        assert sum(each["score"] is not None for each in read_jsonl(f"{folder}/results.jsonl")) > 6
         assert Path(folder, "summary.json").exists()
