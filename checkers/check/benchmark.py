@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from checkers.check.function import Function, is_blank
 from checkers.conversations.messages import as_text
 from checkers.grading.benchmark import Grader
-from checkers.grading.rows import Fields, Problem, Skip
+from checkers.grading.rows import Fields, Problem, Skip, with_prompt_from
 from checkers.responses.prompts import question_of
 from engine import plugins
 from engine.api.benchmark import STOPPING_OPTIONS, Needs
@@ -54,6 +54,7 @@ class Check(Grader[Arguments], kw_only=True, frozen=True):
 
     headline = "score"
     gold_type = Arguments
+    other_columns = ("problem",)
 
     def needs(self) -> Needs:
         if self._has_source and not self._takes_response:
@@ -131,7 +132,7 @@ class Check(Grader[Arguments], kw_only=True, frozen=True):
     def _prompt_in(self, row: Row[Any], fields: Fields) -> Sequence[Message]:
         """Only a model needs one. Otherwise columns such as `input` may hold anything."""
         try:
-            return question_of(row, fields)[0]
+            return question_of(row, with_prompt_from(fields, self.other_columns))[0]
         except InputError:
             if self.members and self.template is None:
                 raise
