@@ -1,6 +1,5 @@
 """Benchmarks and adapters, found by name through entry points and imported when asked for."""
 
-import pkgutil
 import sys
 import traceback
 from functools import cache, partial
@@ -59,16 +58,11 @@ def source_of(plugin: type) -> str | None:
     return f"{sys.modules[plugin.__module__].__file__}:{plugin.__name__}"
 
 
-def load_function(given: Any) -> Any:
-    """The function that `FILE.py:NAME` or `MODULE:NAME` names. Anything else is itself."""
-    if not isinstance(given, str):
-        return given
-    if not is_file_reference(given):
-        try:
-            return pkgutil.resolve_name(given)
-        except Exception as error:  # the module is the user's, and can raise anything
-            raise InputError(f"{given}: {describe(error)}; write FILE.py:NAME") from error
-    file, module, name = _split(given)
+def load_function(reference: str) -> Any:
+    """The function that `FILE.py:NAME` names."""
+    if not is_file_reference(reference):
+        raise InputError(f"a function is written FILE.py:NAME, not {reference!r}")
+    file, module, name = _split(reference)
     functions = {key: value for key, value in vars(module).items() if callable(value)}
     if name not in functions:
         own = [k for k, v in functions.items() if getattr(v, "__module__", "") == module.__name__]

@@ -1,11 +1,11 @@
 """The `check` benchmark."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Annotated, Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import force_setattr, replace
 
 from checkers.check.function import Function, is_blank
 from checkers.conversations.messages import as_text
@@ -56,14 +56,20 @@ class Check(Grader[Arguments], kw_only=True, frozen=True):
     gold_type = Arguments
     other_columns = ("problem",)
 
+    def __post_init__(self) -> None:
+        """A run records a function's name, and digests its code, so it must have both."""
+        if isinstance(reference := self.function, str):
+            vars(loaded := partial(plugins.load_function(reference)))["name"] = reference
+            force_setattr(self, "function", loaded)
+
     def needs(self) -> Needs:
         if self._has_source and not self._takes_response:
             raise InputError(f"`{self._function.name}` must have a parameter `response`")
         return replace(super().needs(), compute=not self._function.is_async)
 
     def identity(self) -> dict[str, Any]:
-        is_named = isinstance(self.function, str)
-        return super().identity() | ({} if is_named else {"function": self._function.name})
+        name = getattr(self.function, "name", self._function.name)
+        return super().identity() | {"function": name}
 
     def read(self, row: Row[Any], fields: Fields) -> Problem[Arguments]:
         prompt = self._prompt_in(row, fields)
@@ -140,7 +146,7 @@ class Check(Grader[Arguments], kw_only=True, frozen=True):
 
     @cached_property
     def _function(self) -> Function:
-        return Function(plugins.load_function(self.function))
+        return Function(self.function)
 
     @cached_property
     def _required(self) -> list[str]:

@@ -21,7 +21,7 @@ _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_O
 
 
 class Function:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any] | str) -> None:
         if not callable(function) or isinstance(function, type):
             raise InputError(f"`function` is a function, or FILE.py:NAME, not {function!r}")
         self.name = plugins.function_name(function)

@@ -12,9 +12,11 @@ from msgspec.structs import replace
 from engine.api.records import Outcome, Result, failed
 from engine.calls.batches import collect_earlier_batch
 from engine.errors import EngineError, ItemError, RunStopped, describe
+from engine.running.callers import callers_share
 from engine.running.context import Backend, Context, Services
 from engine.running.ports import ItemPorts, now
 from engine.running.spool import Entries, Entry
+from engine.scheduling.slots import Share
 from engine.storage.calls import Call
 from engine.storage.kept import KeptRequests
 from engine.tasks import Notifier, task_group
@@ -28,7 +30,7 @@ _TO_SCORE_THE_LAST_REPLIES = 0.1
 class Ticket:
     """One evaluation of an item. It ends with a result, with a failure, or with neither."""
 
-    __slots__ = ("calls", "entry", "failure", "is_wanted", "ports", "result", "scope")
+    __slots__ = ("calls", "entry", "failure", "is_wanted", "ports", "result", "scope", "share")
 
     def __init__(self, entry: Entry, calls: dict[str, Call] | None = None) -> None:
         self.entry = entry
@@ -38,6 +40,8 @@ class Ticket:
         self.failure: Exception | None = None
         """What went wrong, if that concerns more than this item."""
         self.is_wanted = True
+        self.share: Share | None = None
+        """Its caller's share of the calls, if it has to take turns with other callers."""
         self.ports: ItemPorts | None = None
         self.scope: anyio.CancelScope | None = None
 
@@ -85,6 +89,7 @@ class Executor:
         try:
             if ticket.is_wanted and not self._control.cause:
                 ticket.scope = scope
+                callers_share.set(ticket.share)
                 await self._evaluate(ticket)
         except EngineError as error:
             ticket.failure = error

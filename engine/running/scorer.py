@@ -22,7 +22,7 @@ from engine.calls.billing import Budget, BudgetReached
 from engine.datasets.rows import Data, Row
 from engine.digests import digest
 from engine.errors import InputError, RunStopped, describe
-from engine.running.backends import open_live
+from engine.running.callers import new_share, open_in_turns
 from engine.running.context import Context
 from engine.running.executor import Executor, Ticket, open_executor
 from engine.running.plan import make_plan
@@ -32,6 +32,7 @@ from engine.running.run import charge_earlier_calls, open_reusable
 from engine.running.sources import entry_of, keyed
 from engine.running.spool import Entry
 from engine.running.summary import stop_of, summarize
+from engine.scheduling.slots import Share
 from engine.storage.calls import Call
 from engine.storage.folder import Folder, SavedRun, Store
 from engine.storage.kept import KeptInput
@@ -144,10 +145,10 @@ class ScorerJob(Job):
             if self._budgets:
                 await charge_earlier_calls(plan, self._budgets, store.calls)
             reusable = await open_reusable(plan, stack)
-            context = Context(plan, self.control, store, self._budgets, reusable)
+            self._context = context = Context(plan, self.control, store, self._budgets, reusable)
             try:
                 async with (
-                    open_executor(context, open_live, self._deliver) as self._executor,
+                    open_executor(context, open_in_turns, self._deliver) as self._executor,
                     task_group() as group,
                 ):
                     group.start_soon(self._summarise_regularly)
@@ -202,8 +203,8 @@ class ScorerJob(Job):
         try:
             async with limit:
                 await self._wait_until_usable()
-                queue = deque[Ticket]()
-                pending += (self._join(r, queue) if isinstance(r, Wanted) else r for r in rows)
+                caller = deque[Ticket](), new_share(self._context)
+                pending += (self._join(r, *caller) if isinstance(r, Wanted) else r for r in rows)
                 for each in pending:
                     while isinstance(each, _Evaluation) and not each.has_ended:
                         await each.changed.wait()
@@ -223,13 +224,14 @@ class ScorerJob(Job):
             raise RunStopped("the scorer was closed")
         self.resources.check_loop()
 
-    def _join(self, wanted: Wanted, queue: deque[Ticket]) -> _Evaluation | Result:
+    def _join(self, wanted: Wanted, queue: deque[Ticket], share: Share) -> _Evaluation | Result:
         head = wanted.entry.head
         if not (evaluation := self._by_name.get(head.id)):
             if earlier := self._remembered(head):
                 return replace(earlier, resumed=True)
             calls = self._calls_of_failures.get(head.id) if self._remembers else None
             evaluation = _Evaluation(wanted, Ticket(wanted.entry, calls))
+            evaluation.ticket.share = share
             self._submit(evaluation, queue)
         evaluation.waiters += 1
         return evaluation
@@ -262,6 +264,7 @@ class ScorerJob(Job):
             if evaluation.waiters and self._is_open and not (ticket.result or ticket.failure):
                 # It was withdrawn, and then another caller came for it.
                 evaluation.ticket = Ticket(ticket.entry, ticket.calls)
+                evaluation.ticket.share = ticket.share
                 self._submit(evaluation, deque())
                 continue
             if not (ticket.result or ticket.failure or self._is_open):

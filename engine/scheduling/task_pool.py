@@ -9,6 +9,7 @@ from typing import Any
 
 import anyio
 
+from engine.scheduling.slots import Slots
 from engine.tasks import Notifier, task_group
 
 Work = Callable[[Any, anyio.CancelScope], Awaitable[None]]
@@ -27,6 +28,8 @@ class TaskPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.taken = Notifier()
+        self.calls = Slots(0)
+        """For a scorer, the calls that may be under way. Those that back off do not count."""
         self._queues: deque[deque[Any]] = deque()
         self._idle: list[asyncio.Future[None]] = []
         self._awake = self._backing_off = 0
@@ -53,11 +56,14 @@ class TaskPool:
 
     async def back_off(self, seconds: float) -> None:
         self._backing_off += 1
+        self.calls.free += 1
         try:
+            self.calls.grant()
             self._wake()
             await anyio.sleep(seconds)
         finally:
             self._backing_off -= 1
+            self.calls.free -= 1
 
     def _wake(self) -> None:
         room = min(self.size + self._backing_off, self.size * _MAX_TASKS_FACTOR) - self._awake

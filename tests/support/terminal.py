@@ -87,7 +87,7 @@ def _dispatch(words):
             if awaitable := eval(code, {"__name__": "__main__"}):
                 asyncio.run(awaitable)
         case ["python", script]:
-            sys.argv = [script]
+            sys.argv, sys.path[:0] = [script], [str(Path(script).resolve().parent)]
             runpy.run_path(script, run_name="__main__")
         case ["uvicorn", *_]:
             sys.argv = words
