@@ -128,7 +128,7 @@ async def test_callers_that_give_up_at_any_moment_spoil_no_others_rows():
 
     draw, moments, paid = random.Random(0), [0.001, 0.002, 0.004, 0.006], []
     judge = Judge(model=Slow(), template="{{ response }}", scale=(0, 1000))
-    async with Engine() as engine, (job := Reward(judge, resources_of(engine), Path("run"))).job:
+    async with Engine(32) as engine, (job := Reward(judge, resources_of(engine), Path("run"))).job:
         await gather(rank() for _ in range(20))
     scored = [each for each in read_jsonl("run/results.jsonl") if each["status"] == "scored"]
     listed = [each["id"] for each in read_jsonl("run/items.jsonl")]
