@@ -3,9 +3,13 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import groupby
+from operator import itemgetter
 
 from checkers.grading.samples import Ratio, majority, pass_at
 from engine.api.records import Estimate, Result, Scores
+from engine.storage.log import filling, scratch_database
 
 Credit = Callable[[Result], float | None]
 """What a sample earns, or `None` if it has no score."""
@@ -15,21 +19,9 @@ _NOTES = {
     "truncated": "Responses that were cut off, and so count as wrong: {:,}.",
 }
 _LEFT_OUT = "Responses that are left out, as {}: {:,}."
-
-
-class _Samples:
-    """One prompt's. Its rows need not be next to each other, so all are kept until the end."""
-
-    __slots__ = ("answers", "scores", "subset")
-
-    def __init__(self, subset: str | None) -> None:
-        self.subset = subset
-        self.scores: list[float] = []
-        self.answers: list[int | None] = []
-
-    @property
-    def mean(self) -> float:
-        return math.fsum(self.scores) / len(self.scores)
+_TOO_FEW = "Prompts with too few scored samples for pass@{}: {:,}."
+_RIGHT = ""
+"""Right answers are one vote, however they are written."""
 
 
 def summarize(
@@ -40,58 +32,66 @@ def summarize(
     *,
     has_majority: bool = False,
 ) -> Scores:
-    prompts, statuses, left_out = _by_prompt(results, credit)
-    estimate = _estimator(prompts)
-    mean, subsets = Ratio(), defaultdict[str, Ratio](Ratio)
-    for each in prompts:
-        for ratio in (mean, subsets[each.subset]) if each.subset else (mean,):
-            ratio.add(each.mean, samples=len(each.scores))
-    metrics = {headline: estimate(mean)} if prompts else {}
-    notes = [note.format(statuses[status]) for status, note in _NOTES.items() if statuses[status]]
-    notes += (_LEFT_OUT.format(*each) for each in left_out.items())
-    for k in sorted(set(pass_k)):
-        enough = [each.scores for each in prompts if len(each.scores) >= k]
-        if enough:
-            passes = (pass_at(k, len(each), sum(s >= 1 for s in each)) for each in enough)
-            metrics.setdefault(f"pass@{k}", _mean_of(passes))
-        if too_few := len(prompts) - len(enough):
-            notes.append(f"Prompts with too few scored samples for pass@{k}: {too_few:,}.")
-    if has_majority and any(len(each.scores) > 1 for each in prompts):
-        metrics["majority"] = _mean_of(majority(each.answers, each.scores) for each in prompts)
-    by_subset = {name: estimate(subsets[name]) for name in sorted(subsets)}
-    return Scores(metrics=metrics, subsets=by_subset, notes=notes)
+    figures = _Figures(pass_k)
+    # A prompt's samples need not be next to each other, so they are sorted, outside of memory.
+    with closing(scratch_database("CREATE TABLE sample (prompt, subset, score, vote)")) as db:
+        with filling():
+            db.executemany("INSERT INTO sample VALUES (?, ?, ?, ?)", figures.read(results, credit))
+            lines = db.execute("SELECT * FROM sample ORDER BY prompt")
+        for _, samples in groupby(lines, itemgetter(0)):
+            _, subsets, scores, votes = zip(*samples, strict=True)
+            figures.add(subsets[0], scores, votes)
+    return figures.scores(headline, has_majority=has_majority)
 
 
-def _by_prompt(
-    results: Iterable[Result], credit: Credit
-) -> tuple[list[_Samples], Counter[str], Counter[str]]:
-    """Also counts the samples by their status, and those with no score by their reason."""
-    prompts: dict[int, _Samples] = {}
-    statuses, left_out = Counter[str](), Counter[str]()
-    for result in results:
-        if (score := credit(result)) is not None:
-            statuses[result.status] += 1
-            if (samples := prompts.get(key := hash(result.group or result.id))) is None:
-                samples = prompts[key] = _Samples(result.subset)
-            answer = result.detail.get("value", result.detail.get("answer"))
-            samples.scores.append(score)
-            # Right answers are one answer, however they are written.
-            vote = None if answer is None else 0 if score == 1 else hash((str(answer),))
-            samples.answers.append(vote)
-        elif result.status not in ("error", "not_run"):
-            left_out[result.detail.get("reason", "they have no score")] += 1
-    return list(prompts.values()), statuses, left_out
+class _Figures:
+    def __init__(self, pass_k: Sequence[int]) -> None:
+        self._mean, self._majority = Ratio(), Ratio()
+        self._subsets = defaultdict[str, Ratio](Ratio)
+        self._passes = {k: Ratio() for k in sorted(set(pass_k))}
+        self._statuses, self._left_out = Counter[str](), Counter[str]()
+        self._are_passes = self._are_shares = True
+        self._has_samples = False
 
+    def read(self, results: Iterable[Result], credit: Credit) -> Iterator[tuple[object, ...]]:
+        for result in results:
+            if (score := credit(result)) is not None:
+                self._statuses[result.status] += 1
+                answer = result.detail.get("value", result.detail.get("answer"))
+                vote = None if answer is None else _RIGHT if score == 1 else hash(str(answer))
+                yield result.group or result.id, result.subset, score, vote
+            elif result.status not in ("error", "not_run"):
+                self._left_out[result.detail.get("reason", "they have no score")] += 1
 
-def _estimator(prompts: Sequence[_Samples]) -> Callable[[Ratio], Estimate]:
-    if all(score in (0, 1) for each in prompts for score in each.scores):
-        return Ratio.estimate
-    are_shares = all(0 <= score <= 1 for each in prompts for score in each.scores)
-    return Ratio.share_estimate if are_shares else Ratio.normal_estimate
+    def add(self, subset: str | None, scores: Sequence[float], votes: Sequence[object]) -> None:
+        """One prompt's samples."""
+        count, passes = len(scores), sum(score >= 1 for score in scores)
+        self._are_passes &= all(score in (0, 1) for score in scores)
+        self._are_shares &= 0 <= min(scores) <= max(scores) <= 1
+        self._has_samples |= count > 1
+        for ratio in (self._mean, self._subsets[subset]) if subset else (self._mean,):
+            ratio.add(math.fsum(scores) / count, samples=count)
+        self._majority.add(majority(votes, scores))
+        for k, ratio in self._passes.items():
+            if k <= count:
+                ratio.add(pass_at(k, count, passes))
 
+    def scores(self, headline: str, *, has_majority: bool) -> Scores:
+        prompts, statuses = self._mean.slots, self._statuses
+        metrics = {headline: self._estimate(self._mean)} if prompts else {}
+        notes = [note.format(statuses[name]) for name, note in _NOTES.items() if statuses[name]]
+        notes += (_LEFT_OUT.format(*each) for each in self._left_out.items())
+        for k, ratio in self._passes.items():
+            if ratio.slots:
+                metrics.setdefault(f"pass@{k}", ratio.estimate())
+            if ratio.slots < prompts:
+                notes.append(_TOO_FEW.format(k, prompts - ratio.slots))
+        if has_majority and self._has_samples:
+            metrics["majority"] = self._majority.estimate()
+        subsets = {name: self._estimate(self._subsets[name]) for name in sorted(self._subsets)}
+        return Scores(metrics=metrics, subsets=subsets, notes=notes)
 
-def _mean_of(credits: Iterator[float]) -> Estimate:
-    ratio = Ratio()
-    for credit in credits:
-        ratio.add(credit)
-    return ratio.estimate()
+    def _estimate(self, ratio: Ratio) -> Estimate:
+        if self._are_passes:
+            return ratio.estimate()
+        return ratio.share_estimate() if self._are_shares else ratio.normal_estimate()
