@@ -43,12 +43,18 @@ class _OutputDetails(Struct):
     thinking_tokens: int | None = None
 
 
+class _CacheWrites(Struct):
+    ephemeral_1h_input_tokens: int | None = None
+
+
 class _Usage(Struct):
     input_tokens: int | None = None
     output_tokens: int | None = None
     cache_creation_input_tokens: int | None = None
     cache_read_input_tokens: int | None = None
     output_tokens_details: _OutputDetails | None = None
+    cache_creation: _CacheWrites | None = None
+    speed: str | None = None
 
 
 class _Response(Struct):
@@ -117,6 +123,7 @@ class AnthropicCodec:
         is_void = response.stop_reason == "schema_enforcement_failed"
         blocks = [] if is_void else response.content or []
         usage = response.usage or _Usage()
+        writes = usage.cache_creation or _CacheWrites()
         return Completion(
             "".join(block.text for block in blocks if block.type == "text"),
             _FINISHES.get(response.stop_reason, "stop"),
@@ -124,6 +131,9 @@ class AnthropicCodec:
             _usage(usage),
             model=response.model or "",
             cache_write_tokens=usage.cache_creation_input_tokens or 0,
+            hour_cache_tokens=(usage.cache_creation or _CacheWrites()).ephemeral_1h_input_tokens
+            or 0,
+            tier=usage.speed or "",
         )
 
     def respell(self, sent: bytes, error_text: str) -> bool:

@@ -111,6 +111,7 @@ class _Response(Struct):
     choices: list[_Choice] | None = None
     usage: WireUsage | None = None
     model: str | None = None
+    service_tier: str | None = None
     error: Any = None
 
 
@@ -179,6 +180,7 @@ class OpenAICodec:
             logprobs=read_logprobs(choice.logprobs.content) if choice.logprobs else (),
             model=response.model or "",
             cache_write_tokens=cache_writes,
+            tier=response.service_tier or "",
         )
 
     def respell(self, sent: bytes, error_text: str) -> bool:

@@ -31,6 +31,7 @@ class Service(Struct, frozen=True):
     other_key: str = ""
     header_variables: Mapping[str, str] = {}
     batches: Callable[[Api], BatchApi] | None = None
+    keeps_limit: bool = False
 
 
 class Access(Struct, frozen=True):
@@ -44,7 +45,8 @@ class Access(Struct, frozen=True):
 
 def openai(spec: ModelSpec) -> Api:
     headers = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
-    return _openai_like(spec, Service("OPENAI", _OPENAI, "openai", "", headers, OpenAIBatches))
+    service = Service("OPENAI", _OPENAI, "openai", "", headers, OpenAIBatches, keeps_limit=True)
+    return _openai_like(spec, service)
 
 
 def together(spec: ModelSpec) -> Api:
@@ -63,12 +65,13 @@ def gemini(spec: ModelSpec) -> Api:
 def azure(spec: ModelSpec) -> Api:
     resource = _variable("AZURE_OPENAI_ENDPOINT").rstrip("/").removesuffix("/openai/v1")
     home = resource and f"{resource}/openai/v1"
-    return _openai_like(spec, Service("AZURE_OPENAI", home, "azure", batches=OpenAIBatches))
+    service = Service("AZURE_OPENAI", home, "azure", batches=OpenAIBatches, keeps_limit=True)
+    return _openai_like(spec, service)
 
 
 def anthropic(spec: ModelSpec) -> Api:
-    home = "https://api.anthropic.com"
-    service = Service("ANTHROPIC", home, "anthropic", "ANTHROPIC_AUTH_TOKEN", {}, AnthropicBatches)
+    home, token = "https://api.anthropic.com", "ANTHROPIC_AUTH_TOKEN"
+    service = Service("ANTHROPIC", home, "anthropic", token, {}, AnthropicBatches, keeps_limit=True)
     access = _access(spec, service)
     path = "/messages" if urlsplit(access.base_url).path.endswith("/v1") else "/v1/messages"
     return _api(access, service, path, AnthropicCodec(spec.name), {"anthropic-version": VERSION})
@@ -98,6 +101,7 @@ def _api(access: Access, service: Service, path: str, codec: Codec, own: Mapping
         secrets=[access.key, *secrets_in(access.base_url), *access.headers.values()],
         missing_key=access.missing_key,
         listed_as=access.listed_as,
+        keeps_limit=service.keeps_limit and access.base_url == service.home.rstrip("/"),
         client=access.client,
         batches=service.batches,
     )

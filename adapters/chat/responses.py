@@ -47,6 +47,7 @@ class _Incomplete(Struct):
 
 class _Response(Struct):
     model: str | None = None
+    service_tier: str | None = None
     status: str | None = None
     output: list[_Item] | None = None
     incomplete_details: _Incomplete | None = None
@@ -117,6 +118,7 @@ class ResponsesCodec:
             logprobs=read_logprobs([token for part in parts for token in part.logprobs or ()]),
             model=response.model or "",
             cache_write_tokens=cache_writes,
+            tier=response.service_tier or "",
         )
 
     def respell(self, sent: bytes, error_text: str) -> bool:

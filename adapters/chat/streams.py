@@ -46,6 +46,7 @@ class _Choice(Struct, gc=False):
 class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     model: str | None = None
+    service_tier: str | None = None
     usage: dict[str, Any] | None = None
     x_groq: dict[str, Any] | None = None
     error: Any = None
@@ -65,6 +66,7 @@ class _ChatCompletions:
         self._logprobs: list[Any] = []
         self._finish: str | None = None
         self._model: str | None = None
+        self._tier: str | None = None
         self._usage: dict[str, Any] | None = None
         self._error: bytes | None = None
         self._is_done = self._has_gap = False
@@ -78,7 +80,7 @@ class _ChatCompletions:
             self._has_gap |= chunk.unreadable and not self._finish
             if chunk.error or chunk.object == "error":
                 self._error = payload
-            self._model = chunk.model or self._model
+            self._model, self._tier = chunk.model or self._model, chunk.service_tier or self._tier
             self._usage = chunk.usage or (chunk.x_groq and chunk.x_groq.get("usage")) or self._usage
             for choice in chunk.choices or ():
                 if not choice.index:
@@ -99,7 +101,8 @@ class _ChatCompletions:
         }
         logprobs = {"content": self._logprobs} if self._logprobs else None
         choice = {"message": message, "finish_reason": self._finish, "logprobs": logprobs}
-        return _encode({"model": self._model, "choices": [choice], "usage": self._usage})
+        served = {"model": self._model, "service_tier": self._tier}
+        return _encode({**served, "choices": [choice], "usage": self._usage})
 
     def _decode(self, payload: bytes) -> _Chunk:
         try:

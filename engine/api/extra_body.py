@@ -42,16 +42,6 @@ def read_extra_body(written: str | Mapping[str, Any] | None) -> dict[str, Any]:
     return fields
 
 
-def field_that_costs_more(fields: Mapping[str, Any]) -> str | None:
-    """A field that asks for a dearer kind of service, which the usage does not show."""
-    is_dearer = {
-        "service_tier": fields.get("service_tier") in ("priority", "fast"),
-        "speed": fields.get("speed") == "fast",
-        "cache_control": fields.get("cache_control") == {"type": "ephemeral", "ttl": "1h"},
-    }
-    return next((name for name, found in is_dearer.items() if found), None)
-
-
 def merged(base: Mapping[str, Any], extra: Mapping[str, Any]) -> dict[str, Any]:
     """Objects are merged at every depth. Any other value in `extra` replaces the one in `base`."""
     result = dict(base)

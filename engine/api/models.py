@@ -69,6 +69,10 @@ class Completion(Struct, frozen=True):
     """The model that answered, as the server names it."""
     cache_write_tokens: int = 0
     """The part of `usage.input_tokens` that was written to the provider's cache, at a premium."""
+    hour_cache_tokens: int = 0
+    """The part of those that is kept for an hour, at a higher one."""
+    tier: str = ""
+    """The kind of service that answered, such as `priority` or `flex`, if the provider says."""
 
     @property
     def answer(self) -> str:

@@ -7,6 +7,7 @@ import uuid
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
@@ -127,7 +128,7 @@ class BatchSender:
             outcome = await self._attempt(line)
             if isinstance(outcome, Completion):
                 self._budget.add(outcome)
-                if not (lower and _is_cut(outcome, lower)):
+                if not (lower and outcome.finish == "length"):
                     return outcome
                 may_lower = False
                 continue
@@ -180,21 +181,16 @@ class BatchSender:
         if lower is None:
             return _Line(key, cap, *write(request), record)
 
-        def record_unless_cut(reply: Completion) -> Completion:
-            if not _is_cut(reply, lower):
-                return record(reply)
-            self._client.record(key, replace(reply, finish="length"), lower)
-            return reply
-
-        return _Line(key, lower, *write(replace(request, max_tokens=lower)), record_unless_cut)
+        lowered = write(replace(request, max_tokens=lower))
+        return _Line(key, lower, *lowered, partial(record, lower=lower))
 
     async def _reserve(self, line: _Line) -> None:
         """The journal holds one reservation for a whole batch, so this one is not committed."""
         if reservation := self._billing.reservation(line.request):
             try:
-                await reservation.hold(self._billing.budgets)
+                await reservation.hold(may_lower=False)
             except BaseException:
-                reservation.release(0.0)
+                reservation.release(None, may_be_billed=False)
                 raise
             line.reservation = reservation
 
@@ -206,9 +202,10 @@ class BatchSender:
             return line.outcome
         finally:
             if line.reservation:
-                has_reply = line.settled.is_set() or isinstance(line.outcome, Completion)
-                is_with_the_provider = line.is_submitted and not has_reply
-                line.reservation.release(None if is_with_the_provider else _cost(line.outcome))
+                reply = line.outcome if isinstance(line.outcome, Completion) else None
+                is_with_the_provider = line.is_submitted and not line.settled.is_set()
+                may_be_billed = is_with_the_provider or _cost(line.outcome) is None
+                line.reservation.release(reply, may_be_billed=may_be_billed)
 
     def _next_batch(self, *, is_quiet: bool, most: float = math.inf) -> list[_Line]:
         room, api = self._room, self._client.api
@@ -234,7 +231,7 @@ class BatchSender:
             model=self._client.member.name,
             keys=list(by_key),
             caps=[line.cap for line in by_key.values()],
-            reserved=sum(line.reservation.dollars for line in lines if line.reservation),
+            reserved=sum(line.reservation.dollars() for line in lines if line.reservation),
             planned_at=time.time(),
         )
         for line in lines:
@@ -294,10 +291,6 @@ class BatchSender:
             line.outcome = line.record(self._billing.priced(completion))
         if line.reservation and _cost(line.outcome) is None:
             line.reservation.commit()  # as the batch's own reservation ends when it is closed
-
-
-def _is_cut(reply: Completion, cap: int) -> bool:
-    return reply.finish == "length" or reply.usage.output_tokens >= cap
 
 
 def _cost(outcome: Completion | Fault) -> float | None:

@@ -15,10 +15,11 @@ from msgspec.structs import replace
 from engine import plugins
 from engine.api.benchmark import Needs
 from engine.api.chat_benchmark import ChatBenchmark
-from engine.api.extra_body import field_that_costs_more, merged, read_extra_body
+from engine.api.extra_body import merged, read_extra_body
 from engine.api.models import ChatModel, ModelSpec, Provider, RewardModel
 from engine.api.options import label
-from engine.calls.billing import Overruns, Price
+from engine.calls.billing import ReplyCosts
+from engine.calls.prices import Price
 from engine.calls.wire import Api
 from engine.digests import digest
 from engine.errors import InputError
@@ -35,6 +36,7 @@ _FAMILIES = {
         r"|meta-llama/Meta-Llama-3\.1-(8|70|405)B-Instruct-Turbo$"
     ),
 }
+_NO_DEARER = (None, "auto", "default", "standard", "standard_only", "flex")
 _SEVERAL_IN_ONE = re.compile(r"[,;\s]https?://")
 log = logging.getLogger("engine")
 Providers = Mapping[str, Provider]
@@ -90,7 +92,7 @@ class Member(Struct, kw_only=True):
     price: Price | None = None
     price_of: Callable[[str], Price | None] | None = None
     """The list prices of its provider's other models, one of which may answer in its place."""
-    overruns: Overruns = field(default_factory=Overruns)
+    costs: ReplyCosts = field(default_factory=ReplyCosts)
     prefix: str = ""
     """If it is a responder, the start of the names of its options."""
     extra_body: Mapping[str, Any] = {}
@@ -117,11 +119,12 @@ class Member(Struct, kw_only=True):
             raise InputError(f"{self.name} has several addresses, and --batch takes one")
         if budgeted and not (self.price or self.local):
             raise InputError(f"`max_cost` needs a price for {self.name}: add --{own}price IN,OUT")
-        is_listed = self.price is not None and not self.price.given
-        if budgeted and is_listed and (dearer := field_that_costs_more(self.extra_body)):
+        tier = self.extra_body.get("speed") or self.extra_body.get("service_tier")
+        is_unlisted = self.price and not (self.price.given or str(tier) in self.price.tiers)
+        if budgeted and is_unlisted and tier not in _NO_DEARER:
             raise InputError(
-                f"`{dearer}` in `extra_body` costs more than the list price of {self.name}, "
-                f"so `max_cost` needs the real one: add --{own}price IN,OUT,CACHED,CACHE_WRITE"
+                f"{self.name} has no list price for `{tier}` in `extra_body`, and `max_cost` "
+                f"needs one: add --{own}price IN,OUT"
             )
 
 
@@ -180,6 +183,7 @@ def _reward_server(
     member.api, *member.replicas = (plugin(api, spec) for api in member.apis)
     member.endpoint = " ".join(sorted({without_credentials(api.url) for api in member.apis}))
     member.name, member.price = label(needs.reward), member.price or Price.parse((0.0, 0.0))
+    member.costs.keeps_limit = True  # it writes nothing
     return member
 
 
@@ -244,9 +248,12 @@ def _named(
         stream = benchmark.stream
         member.api, *member.replicas = (replace(api, stream=stream) for api in (opened, *replicas))
         member.endpoint = " ".join(sorted({without_credentials(api.url) for api in member.apis}))
+        # A round of batches can take a day, so it must hold more than a few requests.
+        member.costs.keeps_limit = benchmark.batch or all(api.keeps_limit for api in member.apis)
     elif not isinstance(opened, AbstractAsyncContextManager):
         # A simulated model has nothing to load, and is limited and billed as an API's model is.
         member.own, member.endpoint, member.price = opened, "own", Price.parse(opened.price)
+        member.costs.keeps_limit = True
     else:
         member.local, member.endpoint = opened, f"local:{digest(dict(needs.settings))[:8]}"
     return member

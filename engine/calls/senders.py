@@ -1,6 +1,7 @@
 """Sends the calls that the journal does not have: to an API, a local model or an object."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from time import monotonic
 from typing import Protocol
 
@@ -19,15 +20,17 @@ from engine.errors import EngineError, InputError, ItemError, RequestRefused, de
 from engine.scheduling.limiter import RateLimiter
 from engine.tasks import awaitable
 
-Record = Callable[[Completion], Completion]
-"""Saves a reply, and returns it as it was saved."""
-
 _TO_ANOTHER_REPLICA = 0.5
 _NOTHING_MORE_COMES = 0.5
 _IF_OTHERS_PASS = {
     "forbidden": "other requests are let in, so a firewall or a policy blocks the text of this one",
     "unpaid": "other requests are let in, so add credit, shorten the row or lower --max-tokens",
 }
+
+
+class Record(Protocol):
+    def __call__(self, reply: Completion, lower: int | None = None) -> Completion:
+        """Save a reply, and return it as it was saved. `lower`: a budget lowered its limit."""
 
 
 class Sender(Protocol):
@@ -76,17 +79,22 @@ class RetryingSender:
     ) -> Completion:
         reservation = self._billing.reservation(request)
         assert reservation, "a budget without a price is refused before the run starts"
-        cost = None
+        reply, lower, may_be_billed = None, None, True
         try:
-            await reservation.hold(self._billing.budgets)
-            completion = await self._attempt(replica, request, record, reservation)
-            cost = completion.usage.cost
-            return completion
+            if lower := await reservation.hold():
+                sent, record = replace(request, max_tokens=lower), partial(record, lower=lower)
+            reply = await self._attempt(replica, sent if lower else request, record, reservation)
         except Fault as fault:
-            cost = None if fault.may_be_billed else 0.0
+            may_be_billed = fault.may_be_billed
+            if fault.instead and lower and fault.instead.max_tokens == lower:
+                fault.instead = replace(fault.instead, max_tokens=request.max_tokens)
             raise
         finally:
-            reservation.close(cost)
+            reservation.close(reply, may_be_billed=may_be_billed)
+        if lower and reply.finish == "length":  # a larger budget will ask again
+            tightest = min(self._billing.budgets, key=lambda budget: budget.left)
+            raise tightest.reached("the rest was too little for a whole reply")
+        return reply
 
     async def _attempt(
         self,

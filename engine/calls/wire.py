@@ -169,6 +169,8 @@ class Api(Struct, frozen=True, kw_only=True):
     """The variable that must be set before anything can be sent."""
     listed_as: str | None = None
     """The provider's name in the price library."""
+    keeps_limit: bool = False
+    """The provider's documents say that the token limit covers reasoning."""
     client: Any = None
     batches: "Callable[[Api], BatchApi] | None" = None
     client_over: "Callable[[Callable[[Api], ChatModel]], ChatModel] | None" = None

@@ -17,7 +17,7 @@ from engine.api.contract import check_names
 from engine.api.extra_body import read_extra_body
 from engine.api.models import Provider
 from engine.api.options import Count, Option, Positive
-from engine.calls.billing import Price
+from engine.calls.prices import Price
 from engine.core import Engine
 from engine.digests import digest
 from engine.errors import InputError

@@ -152,9 +152,9 @@ class _Sharing:
         if reply := await answers._take_or_claim(shared, cap):
             return record(replace(reply, usage=replace(reply.usage, cost=0.0)))
 
-        def record_for_all(reply: Completion) -> Completion:
-            reply = record(reply)
-            answers._add(Call(shared, member.name, member.endpoint, reply=reply, max_tokens=cap))
+        def record_for_all(reply: Completion, lower: int | None = None) -> Completion:
+            reply, limit = record(reply, lower), lower or cap
+            answers._add(Call(shared, member.name, member.endpoint, reply=reply, max_tokens=limit))
             return reply
 
         try:

@@ -40,8 +40,7 @@ class Context(Struct, frozen=True):
             member.price,
             self.budgets,
             self.store.calls.add_reservation,
-            member.overruns,
-            trusts_caps=member.options.batch,
+            member.costs,
             price_of=member.price_of,
         )
 

@@ -94,7 +94,7 @@ class Plan(Struct, frozen=True, kw_only=True):
         return budgets
 
     def earlier_costs(self) -> EarlierCosts:
-        return EarlierCosts({each.name: (each.price, each.overruns) for each in self.members})
+        return EarlierCosts({each.name: (each.price, each.costs) for each in self.members})
 
     @property
     def loaders(self) -> dict[int, AbstractAsyncContextManager[Any]]:

@@ -23,7 +23,6 @@ from engine.api.ports import Ports
 from engine.api.python import Python
 from engine.api.records import FREE, ItemHeader
 from engine.api.sandbox import Sandbox
-from engine.calls.billing import BudgetReached
 from engine.calls.caps import with_default_cap
 from engine.calls.control import Traffic, item_traffic
 from engine.errors import InputError, ItemError, RequestRefused, RunStopped
@@ -34,8 +33,6 @@ from engine.storage.kept import KeptRequest
 from engine.tasks import awaitable, gather
 
 T = TypeVar("T")
-
-_CAP_ON_A_SHORT_BUDGET = 2048
 
 
 class NotSaved(ItemError):
@@ -174,29 +171,16 @@ class ItemPorts(Ports):
     async def _send(self, chat: OpenChat, key: str, request: ChatRequest) -> Completion:
         self.has_asked = True
         item_traffic.set(self.traffic)
-        try:
-            return await self._send_once(chat, key, request)
-        except BudgetReached:
-            # A budget with no room for a default cap may have some for the replies so far.
-            cut_off = self._context.store.calls.get(key)
-            longest = max(chat.reader.longest, (cut_off and cut_off.max_tokens) or 0)
-            smaller = max(_CAP_ON_A_SHORT_BUDGET, 2 * longest)
-            if "max_tokens" not in request.optional or smaller >= (request.max_tokens or 0):
-                raise
-            reply = await self._send_once(chat, key, replace(request, max_tokens=smaller))
-            if reply.finish == "length":  # a larger budget will ask again
-                raise
-            return reply
-
-    async def _send_once(self, chat: OpenChat, key: str, request: ChatRequest) -> Completion:
         record = partial(self._record, chat, key, request.max_tokens)
         if extra := chat.member.extra_body:
             request = replace(request, extra_body=merged(request.extra_body or {}, extra))
         with chat.reader:
             return await chat.sender.send(key, request, record)
 
-    def _record(self, chat: OpenChat, key: str, cap: int | None, reply: Completion) -> Completion:
-        member, reply = chat.member, with_true_finish(reply, cap)
+    def _record(
+        self, chat: OpenChat, key: str, cap: int | None, reply: Completion, lower: int | None = None
+    ) -> Completion:
+        member, reply = chat.member, with_true_finish(reply, cap := lower or cap)
         self._save(key, member.name, member.endpoint, reply=reply, max_tokens=cap)
         return reply
 

@@ -52,9 +52,7 @@ class ReplyReader:
         *,
         stops: bool = False,
     ) -> None:
-        self.longest = 0
-        """The most tokens that a reply has had."""
-        self._awaited = 0
+        self._longest = self._awaited = 0
         self._member = member
         self._store = store
         self._control = control
@@ -81,7 +79,7 @@ class ReplyReader:
         self._seen += 1
         if reply.dropped:
             self._note_dropped(reply.dropped)
-        self.longest = max(self.longest, reply.usage.output_tokens)
+        self._longest = max(self._longest, reply.usage.output_tokens)
         found = plain = split_reply(reply)
         if self._end or plain.answer != reply.text:
             found = split_reply(reply, self._end, _prompt(request))
@@ -221,7 +219,7 @@ class ReplyReader:
         # More than half, by more than chance would often give.
         is_most = 2 * self._lost.total() > self._new + math.sqrt(self._new)
         if is_most and self._new >= _FEWEST_TO_JUDGE_BY:
-            self._report_losses(request.max_tokens or self.longest)
+            self._report_losses(request.max_tokens or self._longest)
             self._new = _EARLY
 
     def _report_losses(self, cap: int) -> None:

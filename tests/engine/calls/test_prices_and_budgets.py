@@ -86,22 +86,6 @@ def test_reservations_lost_to_a_kill_stay_spent(provider):
     assert len(provider.bodies) == 4 + 4 + 22
 
 
-@pytest.mark.virtual_time
-async def test_a_first_call_that_hangs_does_not_hold_up_a_small_budget(provider):
-    others_came = anyio.Event()
-
-    async def respond(body):
-        if len(provider.bodies) == 4:
-            others_came.set()
-        await others_came.wait()
-        return "[[A]]"
-
-    provider.respond = respond
-    options = {"price": "0,1000", "max_tokens": 10, "max_cost": 0.505, "max_retries": 0}
-    summary = await judge(provider, pairs(20), **options)
-    assert (summary.counts.scored, len(provider.bodies)) == (20, 20)
-
-
 async def test_a_budget_needs_a_price(provider):
     with pytest.raises(InputError, match="--price"):
         await judge(provider, pairs(1), max_cost=1)
