@@ -3,7 +3,8 @@
 import re
 from base64 import b64encode
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
@@ -11,6 +12,10 @@ _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 _USER_INFO = re.compile(r"(?<=://)(?:[^/?#\s:\[]*:(?:(?!\d+[/?#])\S*|[^?\s]*[^/?\s])|[^/?#\s]*)@")
 _QUERY_OF_PATH = re.compile(r"(?<=\w)\?[\w.%-]+=[^\s\"'<>)]*")
 _QUERY = re.compile(r"(https?://[^?\s]*)\?\S*")
+_URL = re.compile(r"https?://[\w.:@%~-]+(/\S*)?$")
+_NAMES_A_SECRET = re.compile(
+    r"(?<!cache_)key$|(?<![be]os_)(?<!stop_)token$|secret|passw|credential|auth(?!or$)|cookie", re.I
+)
 # A shorter "key" is a placeholder for a local server, and replacing it would garble messages.
 _SHORTEST_SECRET = 8
 
@@ -57,3 +62,28 @@ def redact(text: str, secrets: Iterable[str]) -> str:
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "[redacted]")
     return _QUERY_OF_PATH.sub("", without_credentials(text))
+
+
+def secrets_among(fields: object, name: str = "") -> list[str]:
+    """The texts, at any depth, whose fields' names say that they are secret."""
+    if isinstance(fields, Mapping):
+        return [text for key, value in fields.items() for text in secrets_among(value, str(key))]
+    if isinstance(fields, list):
+        return [text for value in fields for text in secrets_among(value, name)]
+    if not isinstance(fields, str):
+        return []
+    if _URL.match(fields):
+        return secrets_in(fields)
+    return [fields, fields.rpartition(" ")[2]] if _is_secret(name, fields) else []
+
+
+def without_secrets(fields: Any, name: str = "") -> Any:
+    if isinstance(fields, Mapping):
+        return {key: without_secrets(value, str(key)) for key, value in fields.items()}
+    if isinstance(fields, list):
+        return [without_secrets(value, name) for value in fields]
+    return "[redacted]" if isinstance(fields, str) and _is_secret(name, fields) else fields
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return bool(_NAMES_A_SECRET.search(name) or (_URL.match(value) and secrets_in(value)))

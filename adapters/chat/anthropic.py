@@ -118,7 +118,7 @@ class AnthropicCodec:
 
     def decode(self, body: bytes) -> Completion | None:
         response = _decode(body)
-        if response.error or (response.content is None and not response.stop_reason):
+        if response.error or not (response.content or response.stop_reason):
             return None
         is_void = response.stop_reason == "schema_enforcement_failed"
         blocks = [] if is_void else response.content or []
@@ -131,8 +131,7 @@ class AnthropicCodec:
             _usage(usage),
             model=response.model or "",
             cache_write_tokens=usage.cache_creation_input_tokens or 0,
-            hour_cache_tokens=(usage.cache_creation or _CacheWrites()).ephemeral_1h_input_tokens
-            or 0,
+            hour_cache_tokens=writes.ephemeral_1h_input_tokens or 0,
             tier=usage.speed or "",
         )
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, Literal
 
 import msgspec
@@ -67,7 +68,21 @@ class WireToken(Struct):
 
 
 class _Logprobs(Struct):
+    """Together has three lists in the place of `content`."""
+
     content: list[WireToken] | None = None
+    tokens: list[str | None] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float | None] | None] | None = None
+
+    def read(self) -> tuple[TokenLogprobs, ...]:
+        listed = zip_longest(self.tokens or (), self.token_logprobs or (), self.top_logprobs or ())
+        return read_logprobs(self.content) or tuple(
+            TokenLogprobs(
+                token or "", _finite(own), {t: _finite(p) for t, p in (top or {}).items()}
+            )
+            for token, own, top in listed
+        )
 
 
 class _Choice(Struct):
@@ -172,12 +187,15 @@ class OpenAICodec:
         if finish == "length" and text == reasoning:
             text = ""  # a parser that found no end to the reasoning gave it in both fields
         usage, cache_writes = read_usage(response.usage)
+        has_ended = choice.finish_reason and (usage.input_tokens or not response.usage)
+        if not (text or reasoning or usage.output_tokens or finish != "stop" or has_ended):
+            return None  # a gateway's stand-in for a reply that it never got
         return Completion(
             text or message.refusal or "",
             finish,
             reasoning,
             usage,
-            logprobs=read_logprobs(choice.logprobs.content) if choice.logprobs else (),
+            logprobs=choice.logprobs.read() if choice.logprobs else (),
             model=response.model or "",
             cache_write_tokens=cache_writes,
             tier=response.service_tier or "",

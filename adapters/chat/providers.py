@@ -93,15 +93,19 @@ def _api(access: Access, service: Service, path: str, codec: Codec, own: Mapping
     headers = {"content-type": "application/json", "accept": "application/json", **own}
     if access.key:
         headers["authorization"] = f"Bearer {access.key}"
+    whole = base.path.removesuffix(path) + path
+    models = base._replace(path=whole.removesuffix(path.removeprefix("/v1")) + "/models")
+    is_home = access.base_url == service.home.rstrip("/")
     return Api(
-        url=base._replace(path=base.path.removesuffix(path) + path).geturl(),
+        url=base._replace(path=whole).geturl(),
+        models_url="" if is_home else models.geturl(),
         headers={**headers, **access.headers},
         codec=codec,
         stream_format=STREAM_FORMATS[path.rpartition("/")[2]],
         secrets=[access.key, *secrets_in(access.base_url), *access.headers.values()],
         missing_key=access.missing_key,
         listed_as=access.listed_as,
-        keeps_limit=service.keeps_limit and access.base_url == service.home.rstrip("/"),
+        keeps_limit=service.keeps_limit and is_home,
         client=access.client,
         batches=service.batches,
     )

@@ -100,11 +100,12 @@ class ResponsesCodec:
     def decode(self, body: bytes) -> Completion | None:
         response = _decode(body)
         has_ended = response.status in (None, "completed", "incomplete")
-        if response.error or response.output is None or not has_ended:
+        is_empty = not response.output and response.status != "incomplete"
+        if response.error or is_empty or not has_ended:
             return None
         parts: list[_Part] = []
         thoughts: list[_Part] = []
-        for item in response.output:
+        for item in response.output or ():
             if item.type == "reasoning" or item.phase == "commentary":
                 thoughts += item.content or item.summary or ()
             elif item.type == "message":

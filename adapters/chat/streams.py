@@ -38,7 +38,7 @@ class _Choice(Struct, gc=False):
     index: int | None = 0
     delta: WireMessage | None = None
     finish_reason: str | None = None
-    logprobs: dict[str, Any] | None = None
+    logprobs: dict[str, Any] | float | None = None
     usage: dict[str, Any] | None = None  # Moonshot's place for it
     error: Any = None
 
@@ -58,12 +58,14 @@ _decode_chunk = msgspec.json.Decoder(_Chunk).decode
 
 
 class _ChatCompletions:
+    is_thinking = False
+
     def __init__(self) -> None:
         self.size = 0
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._refusal: list[str] = []
-        self._logprobs: list[Any] = []
+        self._logprobs: dict[str, list[Any]] = {}
         self._finish: str | None = None
         self._model: str | None = None
         self._tier: str | None = None
@@ -87,7 +89,8 @@ class _ChatCompletions:
                     self._add_choice(choice)
         for pieces in (self._text, self._reasoning):
             pieces[:] = ["".join(pieces)]
-        self.size = len(self._text[0]) + len(self._reasoning[0]) + 100 * len(self._logprobs)
+        listed = sum(map(len, self._logprobs.values()))
+        self.size = len(self._text[0]) + len(self._reasoning[0]) + 100 * listed
 
     def body(self) -> bytes | None:
         if self._error:
@@ -99,8 +102,7 @@ class _ChatCompletions:
             "reasoning_content": _joined(self._reasoning),
             "refusal": _joined(self._refusal) or None,
         }
-        logprobs = {"content": self._logprobs} if self._logprobs else None
-        choice = {"message": message, "finish_reason": self._finish, "logprobs": logprobs}
+        choice = {"message": message, "finish_reason": self._finish, "logprobs": self._logprobs}
         served = {"model": self._model, "service_tier": self._tier}
         return _encode({**served, "choices": [choice], "usage": self._usage})
 
@@ -122,8 +124,8 @@ class _ChatCompletions:
                 self._reasoning.append(reasoning)
             if delta.refusal:
                 self._refusal.append(delta.refusal)
-        if choice.logprobs:
-            self._logprobs += choice.logprobs.get("content") or ()
+        for name, more in choice.logprobs.items() if isinstance(choice.logprobs, dict) else ():
+            self._logprobs.setdefault(name, []).extend(more if isinstance(more, list) else ())
         if choice.error:
             self._error = _encode({"error": choice.error})
         self._usage = choice.usage or self._usage
@@ -146,6 +148,7 @@ _decode_event = msgspec.json.Decoder(_Event).decode
 class _Messages:
     def __init__(self) -> None:
         self.size = 0
+        self.is_thinking = False
         self._message: dict[str, Any] = {}
         self._usage: dict[str, Any] = {}
         self._text: list[str] = []
@@ -167,6 +170,7 @@ class _Messages:
         for pieces in (self._text, self._thinking):
             pieces[:] = ["".join(pieces)]
         self.size = len(self._text[0]) + len(self._thinking[0])
+        self.is_thinking = bool(self._message) and not self._text[0]
 
     def body(self) -> bytes | None:
         if self._error or self._has_gap or not self._message.get("stop_reason"):
@@ -192,13 +196,15 @@ class _Messages:
 
 
 class _Responses:
-    """The last event holds the whole response, so the others only keep the connection busy."""
+    """The last event holds the whole response, though some gateways leave out its items."""
 
     _ITEM_BEGINS = "response.output_item.added"
     _LAST = ("response.completed", "response.incomplete", "response.failed")
 
     def __init__(self) -> None:
         self.size = 0
+        self.is_thinking = False
+        self._items: list[Any] = []
         self._body: bytes | None = None
 
     def add(self, payloads: Iterable[bytes]) -> None:
@@ -209,8 +215,13 @@ class _Responses:
             event = _parsed(payload)
             # Hidden reasoning has an item, and no deltas.
             self.size += bool(event.get("delta")) or event.get("type") == self._ITEM_BEGINS
-            if event.get("type") in self._LAST:
-                self._body = _encode(event.get("response"))
+            if event.get("type") == self._ITEM_BEGINS:
+                self.is_thinking = (event.get("item") or {}).get("type") == "reasoning"
+            elif event.get("type") == "response.output_item.done":
+                self._items.append(event.get("item"))
+            elif event.get("type") in self._LAST:
+                response = event.get("response") or {}
+                self._body = _encode(response | {"output": response.get("output") or self._items})
             elif event.get("type") == "error" or event.get("error"):
                 self._body = _encode({"error": event.get("error") or event})
 

@@ -74,7 +74,9 @@ class WorkerService:
 
     async def generate(self, member: int, request: ChatRequest) -> Completion:
         local = self._plan.needs.chat.index(self._plan.members[member])
-        return await LocalSender(self._here.chat[local]).send("", request, lambda reply: reply)
+        return await LocalSender(self._here.chat[local]).send(
+            "", request, lambda reply, lower=None: reply
+        )
 
     async def score(self, conversations: Conversations) -> Assessment:
         return await assess_with(self._here.reward, conversations)

@@ -51,7 +51,11 @@ class Route(Struct, frozen=True):
         target = quote(
             server._replace(scheme="", netloc="", fragment="").geturl() or "/", "%/?&=:@+,;"
         )
-        fields = {"host": _authority(server), "user-agent": USER_AGENT}
+        fields = {
+            "host": _authority(server),
+            "user-agent": USER_AGENT,
+            "accept-encoding": "identity",
+        }
         fields |= _login("authorization", server) | headers
         if self.proxy and self.is_forwarded:
             target = f"http://{fields['host']}{target}"

@@ -59,6 +59,7 @@ class RespondingPanel(Panel, kw_only=True, frozen=True):
         Option(
             "More fields for its requests, as JSON.",
             written=str | dict[str, Any] | None,
+            may_hold_secrets=True,
             value_name="JSON",
         ),
     ] = None

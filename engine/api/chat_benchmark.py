@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from engine.api.benchmark import Benchmark, Needs
 from engine.api.extra_body import read_extra_body
 from engine.api.models import DEFAULT_CAP, ChatModel, ChatRequest, Message
-from engine.api.options import Count, Natural, NotNegative, Option, Positive, label
+from engine.api.options import Count, Natural, NotNegative, Option, Positive, label, masked
 from engine.errors import InputError
 
 _SAMPLING = ("max_tokens", "temperature", "top_p", "reasoning_effort")
@@ -38,7 +38,11 @@ class ChatBenchmark(Benchmark, kw_only=True, frozen=True):
     reasoning_effort: Annotated[str | None, Option("Such as low, medium or high.")] = None
     extra_body: Annotated[
         str | Mapping[str, Any] | None,
-        Option("More fields for each request, as JSON.", written=str | dict[str, Any] | None),
+        Option(
+            "More fields for each request, as JSON.",
+            written=str | dict[str, Any] | None,
+            may_hold_secrets=True,
+        ),
     ] = None
     reasoning_end: Annotated[
         str | None, Option("The text that ends reasoning, if it is not a known one.", "scoring")
@@ -107,9 +111,8 @@ class ChatBenchmark(Benchmark, kw_only=True, frozen=True):
     def identity(self) -> dict[str, Any]:
         identity = {**super().identity(), "model": list(self.member_names)}
         if self.extra_body is not None:
-            identity["extra_body"] = (
-                read_extra_body(self.extra_body) or None
-            )  # however its JSON was spaced
+            # However its JSON was spaced.
+            identity["extra_body"] = masked(read_extra_body(self.extra_body) or None)
         return identity
 
     @cached_property

@@ -73,6 +73,8 @@ class Completion(Struct, frozen=True):
     """The part of those that is kept for an hour, at a higher one."""
     tier: str = ""
     """The kind of service that answered, such as `priority` or `flex`, if the provider says."""
+    blocked: str = ""
+    """The server's message, if its filter refused the request."""
 
     @property
     def answer(self) -> str:

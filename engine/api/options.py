@@ -14,7 +14,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_t
 import msgspec
 
 from engine.errors import InputError, unknown
-from engine.text import without_credentials
+from engine.text import without_credentials, without_secrets
 
 ROWS = "<rows>"
 """What stands in records for rows that were given in Python."""
@@ -57,6 +57,8 @@ class Option:
     """It names the model under test, in a benchmark whose `model` is a judge."""
     has_effects: bool = False
     """It makes the run write or send something beyond its folder. Rescoring leaves it out."""
+    may_hold_secrets: bool = False
+    """It is JSON, of which fields such as `api_key` are recorded without their values."""
 
 
 @dataclass(frozen=True)
@@ -215,6 +217,8 @@ def recorded(benchmark: msgspec.Struct, *roles: str) -> dict[str, Any]:
 
 def _record(value: Any, field: Field) -> Any:
     option = field.option
+    if option.may_hold_secrets:
+        return masked(value)
     if isinstance(value, PathLike) and option.role == "operation":  # it need not exist yet
         return str(Path(value).expanduser().resolve())
     if isinstance(value, str | PathLike):
@@ -226,6 +230,17 @@ def _record(value: Any, field: Field) -> Any:
     if isinstance(value, list | tuple) and not (value and _is_row(value[0], option)):
         return [_record(member, field) for member in value]
     return ROWS
+
+
+def masked(written: Any) -> Any:
+    """JSON, or its text, without the values of fields such as `api_key`."""
+    if not isinstance(written, str):
+        return without_secrets(msgspec.json.decode(msgspec.json.encode(written, enc_hook=str)))
+    try:
+        fields = msgspec.json.decode(written)
+    except msgspec.DecodeError:
+        return None  # it is refused before anything is recorded
+    return written if (safe := without_secrets(fields)) == fields else safe
 
 
 def _record_text(text: str, field: Field) -> str:

@@ -18,6 +18,7 @@ from engine.calls.batch_budget import BatchBudget
 from engine.calls.batch_client import LASTING, BatchClient, open_batch_client
 from engine.calls.batch_queue import BatchRefused, QueueFull, QueueRoom
 from engine.calls.billing import Billing, Reservation
+from engine.calls.blocks import SUSPICIOUS, refusal_for
 from engine.calls.control import RunControl
 from engine.calls.faults import ErrorReply
 from engine.calls.members import Member
@@ -248,10 +249,21 @@ class BatchSender:
         except RunStopped as stopped:
             self._control.stop(stopped)
             return
+        self._settle_blocks(lines)
         self._room.ended(tokens)
         self._changed.notify()
         for line in lines:
             line.settled.set()
+
+    def _settle_blocks(self, lines: list[_Line]) -> None:
+        """A policy refused a request for its own sake only if it let another of the batch pass."""
+        has_passed = any(isinstance(line.outcome, Completion) for line in lines)
+        for line in lines:
+            if isinstance(fault := line.outcome, Fault) and fault.kind == "blocked":
+                if has_passed:
+                    line.outcome = line.record(refusal_for(fault))
+                else:
+                    fault.kind = "fatal" if len(lines) >= SUSPICIOUS else "rejected"
 
     def _wait_for_room(self, lines: list[_Line], cause: str) -> None:
         """The requests go back in line, and spend none of their retries."""

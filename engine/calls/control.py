@@ -8,7 +8,7 @@ from typing import Any
 
 import anyio
 
-from engine.api.records import Progress
+from engine.api.records import ItemHeader, Progress
 from engine.errors import ItemError, RunStopped
 from engine.scheduling.task_pool import TaskPool
 from engine.tasks import Notifier, task_group
@@ -68,6 +68,8 @@ class RunControl:
         """How many of the items being tried again were refused for their own sake last time."""
         self.sampled: set[str] = set()
         """The models whose batches are held back until a small first one has been read."""
+        self.retracted: list[tuple[ItemHeader, str]] = []
+        """Items whose replies were misread, as later ones have shown, and how."""
         self._deadline = math.inf
         self._changed = Notifier()
 

@@ -47,7 +47,7 @@ _BAD_MODEL = _any_of(
     r"not a valid model|invalid model|unknown model|model \S+ (not found|does not exist)",
 )
 _SAFETY_CODE = _any_of(
-    "content_?filter|_policy\\b|policy_?violation|invalid_prompt|data_?inspection_?failed",
+    "content_?filter|_policy\\b|policy_?violation|data_?inspection_?failed",
     r"moderation|prohibited_content|guardrail|sensitive_?content|\bsafety\b|^1301$",
     "censorship|unsafe",
 )
@@ -56,8 +56,14 @@ _SAFETY_WORDS = _any_of(
     "requires moderation|(was|been|is) flagged|prohibited[ _]content|inappropriate content",
     "content exists risk|considered high risk|for safety reasons|safety (system|filter|polic)",
     "violates (\\w+ )?(usage|content|safety) guidelines|unsafe content|responsible ai",
-    "(in|out)put (new_)?sensitive",
+    "(in|out)put (new_)?sensitive|limited access to this content",
 )
+_ABOUT_THE_ACCOUNT = _any_of(
+    r"(resource|account|organi[sz]ation|subscription|project|your access|key)\b[^.]{0,60}"
+    r"\b(been|is|was) (temporarily )?(blocked|suspended|restricted|revoked|disabled|limited)",
+    "temporarily (blocked|suspended)",
+)
+_WANTS_MORE_TOKENS = _any_of(r"(higher|larger|increase( the)?) \W?max_(completion_|output_)?tokens")
 # A 5xx may also name a filter because the filter is down, so there only these count.
 _SURELY_BLOCKED = _any_of("blocked by (the )?content (filter|polic)|(in|out)put (new_)?sensitive")
 _TOO_LONG = _any_of(
@@ -131,6 +137,11 @@ class ErrorReply:
         return any(map(_SAFETY_CODE.search, self._codes)) or bool(_SAFETY_WORDS.search(self.text))
 
     @property
+    def is_cut_off(self) -> bool:
+        """OpenAI answers so when a model's reasoning has used up the token limit."""
+        return self.status == 400 and bool(_WANTS_MORE_TOKENS.search(self.text))
+
+    @property
     def refuses_system_role(self) -> bool:
         return bool(_NO_SYSTEM_ROLE.search(self.text))
 
@@ -181,6 +192,10 @@ class ErrorReply:
         status, text = self.status, f"{self.text} {self._details}"
         if status == 200:
             return "broken", "the reply is not a chat completion"
+        if self.is_filtered:
+            if _ABOUT_THE_ACCOUNT.search(self.text):
+                return "fatal", "the account is blocked"
+            return "blocked", "a content policy blocked the request"
         if self._advice_on_size:
             return "rejected", "the request is too large ever to pass"
         is_daily = status in (403, 429) and _DAILY_QUOTA.search(text)

@@ -12,7 +12,6 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.api.models import ChatModel, ChatRequest, Completion, Message
-from engine.api.records import FREE, Usage
 from engine.calls.caps import SMALLER_CAP, CapFitter
 from engine.calls.faults import SYSTEM_ROLE, ErrorReply, seconds_until
 from engine.calls.streams import EventReader, StreamPolicy
@@ -58,10 +57,11 @@ class AdaptiveCodec:
             self._has_answered = True
             return replace(completion, dropped=tuple(dropped)) if dropped else completion
         error_reply = ErrorReply(reply, request)
-        if error_reply.is_filtered:
-            # A reply that was blocked part of the way is billed, at a cost that we are not told.
-            is_billed = has_begun or error_reply.has_usage
-            return Completion("", "refusal", usage=Usage() if is_billed else FREE)
+        if error_reply.is_cut_off:
+            return Completion("", "length")
+        # A reply that was blocked part of the way is billed, at a cost that we are not told.
+        if error_reply.is_filtered and (has_begun or error_reply.has_usage):
+            return Completion("", "refusal", blocked=str(error_reply.fault(self.redact)))
         raise self._fault(error_reply, request, sent)
 
     def redact(self, text: str) -> str:
@@ -97,8 +97,9 @@ class AdaptiveCodec:
             return fault
         if (field := self._refused_field(request, error_reply.text)) is not None:
             return Fault("fatal", f"the model does not accept `{field}` from `extra_body`: {fault}")
+        said = error_reply.text.lower()
         for name, spellings in self._codec.wire_names.items():
-            if getattr(request, name) is not None and any(s in error_reply.text for s in spellings):
+            if getattr(request, name) is not None and any(each in said for each in spellings):
                 return self._parameter_fault(name, request, fault)
         if _ASKS_FOR_A_FIELD.search(error_reply.text):
             return Fault(fault.kind, f"{fault}; --extra-body adds fields to each request")
@@ -207,6 +208,8 @@ class HttpChat:
             # Following it would hand the key to whichever server is named.
             moved = self._codec.redact(urljoin(self._api.url, location))
             return Fault("fatal", f"the server redirects to {moved}; correct the base URL")
+        if advice := self._api.advice.get(fault.kind):
+            return Fault(fault.kind, f"{fault}; {advice}")
         # The tokens before the error may be billed.
         if was_stream and fault.kind in ("busy", "unavailable", "starting"):
             return Fault("broken", str(fault))

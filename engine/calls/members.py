@@ -20,11 +20,11 @@ from engine.api.models import ChatModel, ModelSpec, Provider, RewardModel
 from engine.api.options import label
 from engine.calls.billing import ReplyCosts
 from engine.calls.prices import Price
-from engine.calls.wire import Api
+from engine.calls.wire import Api, FaultKind
 from engine.digests import digest
 from engine.errors import InputError
 from engine.scheduling.gpus import GpuShare
-from engine.text import without_credentials
+from engine.text import secrets_among, without_credentials
 
 _FAMILIES = {
     "openai": re.compile(r"(gpt-(?!oss)|chatgpt-|o\d+(-|$))[^/]*$"),
@@ -103,6 +103,17 @@ class Member(Struct, kw_only=True):
     def apis(self) -> list[Api]:
         return [self.api, *self.replicas] if self.api else []
 
+    @property
+    def is_published(self) -> bool:
+        """Whether its name stands for a provider's model, through whichever gateway."""
+        is_listed = self.price and not self.price.given
+        return bool(self.api and (is_listed or family_of(self.name.partition("/")[2])))
+
+    @property
+    def is_own_server(self) -> bool:
+        """Whether other weights may come to be served under its name."""
+        return bool(self.api and self.api.models_url) and not self.is_published
+
     def address(self, replica: int) -> str:
         """Without credentials. With replicas, `endpoint` is all their addresses."""
         return without_credentials(self.apis[replica].url) if self.replicas else self.endpoint
@@ -144,6 +155,8 @@ def resolve_chat(
             "give each server a [providers.NAME] table in engine.toml"
         )
     if server := _reward_server_in(needs, providers):
+        if server.base_url and not str(needs.reward).startswith("openai/"):
+            providers = {**providers, "openai": _keyless(None, server.base_url)}
         members.append(_reward_server(server, needs, providers, gpus))
     _refuse_namesakes_in_batches(members)
     return members
@@ -194,13 +207,23 @@ def _member(
     member = _named(model, options, needs, providers, gpus) if is_named else _own(model)
     member.options = options
     provider = providers.get(member.provider) or Provider()
-    member.extra_body = merged(
-        read_extra_body(provider.extra_body), read_extra_body(options.extra_body)
-    )
+    member.extra_body = _extra_body(provider, options)
     _ = options.reasoning_marker  # which refuses a blank one
     member.variant = digest(member.extra_body) if member.extra_body else ""
     _set_price(member, provider.price if options.price is None else options.price)
     return member
+
+
+def _extra_body(provider: Provider | None, options: ChatBenchmark) -> dict[str, Any]:
+    own = read_extra_body(provider.extra_body if provider else None)
+    return merged(own, read_extra_body(options.extra_body))
+
+
+def _advice(model: str, target: Route) -> dict[FaultKind, str]:
+    """The start of a name may be meant as a provider, or as a part of the name."""
+    if model == str(target):
+        return {"unknown": f"if the server calls it `{model}`, write {target.provider}/{model}"}
+    return {"unauthorized": f"to send {target.provider}'s key there, write the model as {target}"}
 
 
 def _own(model: ChatModel) -> Member:
@@ -242,11 +265,19 @@ def _named(
     provider = providers.get(target.provider)
     spec = ModelSpec(name=target.name, settings=_settings(needs), gpus=gpus, provider=provider)
     plugin = plugins.load("chat_models", plugin_for(target.provider, provider))
+    if benchmark.base_url and str(target) != model:
+        spec = replace(spec, provider=_keyless(provider, benchmark.base_url))
     opened, *replicas = map(plugin, specs_of_replicas(spec, benchmark.base_url))
     member = Member(name=str(target), provider=target.provider, endpoint="")
     if isinstance(opened, Api):
-        stream = benchmark.stream
-        member.api, *member.replicas = (replace(api, stream=stream) for api in (opened, *replicas))
+        stream, fields = benchmark.stream, _extra_body(provider, benchmark)
+        advice = _advice(model, target) if benchmark.base_url else {}
+        member.api, *member.replicas = (
+            replace(
+                api, stream=stream, secrets=[*api.secrets, *secrets_among(fields)], advice=advice
+            )
+            for api in (opened, *replicas)
+        )
         member.endpoint = " ".join(sorted({without_credentials(api.url) for api in member.apis}))
         # A round of batches can take a day, so it must hold more than a few requests.
         member.costs.keeps_limit = benchmark.batch or all(api.keeps_limit for api in member.apis)
@@ -257,6 +288,11 @@ def _named(
     else:
         member.local, member.endpoint = opened, f"local:{digest(dict(needs.settings))[:8]}"
     return member
+
+
+def _keyless(provider: Provider | None, base_url: str | Sequence[str]) -> Provider:
+    """A provider's key goes only where the user has named that provider."""
+    return replace(provider or Provider(), base_url=base_url, api_key_env=None, client=None)
 
 
 def specs_of_replicas(spec: ModelSpec, base_url: str | Sequence[str] | None) -> list[ModelSpec]:
@@ -289,9 +325,7 @@ def _route(model: str, benchmark: ChatBenchmark, providers: Providers) -> Route:
 
 
 def _destination(target: Route, benchmark: ChatBenchmark) -> str:
-    if target.provider == "openai" and benchmark.base_url:  # the protocol, and not the company
-        return "the server at --base-url"
-    return target.provider
+    return "the server at --base-url, with no key" if benchmark.base_url else target.provider
 
 
 def plugin_for(name: str, provider: Provider | None) -> str:

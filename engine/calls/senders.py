@@ -9,19 +9,22 @@ import anyio
 import msgspec
 from msgspec.structs import replace
 
-from engine.api.models import ChatModel, ChatRequest, Completion
+from engine.api.models import ChatModel, ChatRequest, Completion, Message
 from engine.calls.billing import Billing, Reservation
+from engine.calls.blocks import Blocks, refusal_for
 from engine.calls.control import RunControl, item_traffic
 from engine.calls.replicas import Replica, Replicas
 from engine.calls.retries import Retries
 from engine.calls.wire import Fault
 from engine.datasets.rows import as_plain
-from engine.errors import EngineError, InputError, ItemError, RequestRefused, describe
+from engine.errors import EngineError, InputError, ItemError, RequestRefused, RunStopped, describe
 from engine.scheduling.limiter import RateLimiter
+from engine.storage.calls import Reserved
 from engine.tasks import awaitable
 
 _TO_ANOTHER_REPLICA = 0.5
 _NOTHING_MORE_COMES = 0.5
+_HARMLESS = ChatRequest([Message("user", "Say OK.")], max_tokens=16)
 _IF_OTHERS_PASS = {
     "forbidden": "other requests are let in, so a firewall or a policy blocks the text of this one",
     "unpaid": "other requests are let in, so add credit, shorten the row or lower --max-tokens",
@@ -54,11 +57,13 @@ class RetryingSender:
         self._billing = billing
         self._control = control
         self._max_retries = retries
+        self._blocks = Blocks(control, self._try_harmless)
         self.in_hand = replicas[0].limiter.share.capacity
 
     async def send(self, key: str, request: ChatRequest, record: Record) -> Completion:
         attempt = self._attempt_within_budget if self._billing.budgets else self._attempt
         retries = failed = None
+        was_blocked = False
         while True:
             if (replica := self._replicas.only) is None or replica.health.is_away:
                 replica = await self._replicas.choose(failed)
@@ -69,10 +74,33 @@ class RetryingSender:
                 fault = error
             finally:
                 replica.calls -= 1
+            if fault.kind == "blocked":
+                if request.messages is _HARMLESS.messages:
+                    raise fault
+                if not await self._blocks.was_in_doubt(replica) or was_blocked:
+                    return record(refusal_for(fault))
+                was_blocked = True
+                continue
             retries = retries or Retries(self._max_retries)
             await self._wait_after(fault, replica, retries)
             request = fault.instead or request
             failed = None if fault.kind == "adapted" else replica
+
+    async def _try_harmless(self) -> None:
+        """Stops the run if even a request that no policy could object to is blocked."""
+
+        def charge(reply: Completion, lower: int | None = None) -> Completion:
+            if self._billing.budgets and reply.usage.cost:
+                self._billing.journal(Reserved(reply.usage.cost))
+            return reply
+
+        try:
+            await self.send("", _HARMLESS, charge)
+        except Fault as fault:
+            cause = f"the account is blocked, as no request is let in: {fault}"
+            self._control.stop(RunStopped(f"{self._name}: {cause}"))
+        except RequestRefused:
+            pass  # for another cause, so it has passed the policy
 
     async def _attempt_within_budget(
         self, replica: Replica, request: ChatRequest, record: Record

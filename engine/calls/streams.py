@@ -14,6 +14,7 @@ from engine.calls.wire import MAX_REPLY, Assembler, Fault, Reply, StreamFormat
 
 _PARSE_EVERY = 2**14  # bytes; parsing many events at once is several times cheaper
 _CHECKS_PER_TIMEOUT = 4
+_LONGEST_THINKING = 3600.0
 _SHORT_CAP = 1024
 _QUICK_SECONDS = 1.0
 _SLOW_SECONDS = 10.0
@@ -63,8 +64,8 @@ class EventReader:
         self._size += len(chunk)
         if self._size > _PARSE_EVERY:
             self._parse_whole_events(chunk)
-        if monotonic() > self._check_at:
-            return self._has_new_words(chunk)
+        if (now := monotonic()) > self._check_at:
+            return self._has_new_words(chunk) or self._is_thinking(now)
         # Comments and pings keep a connection open, but may go on after the model has hung.
         return b"data:" in chunk and not (len(chunk) < 80 and _KEEP_ALIVE.search(chunk))
 
@@ -82,6 +83,10 @@ class EventReader:
         """The body of a reply with an error status, which some servers write as one event."""
         text = b"".join(self._chunks)
         return text if _IS_JSON.match(text) else next(reversed(_DATA.findall(text)), text)
+
+    def _is_thinking(self, now: float) -> bool:
+        is_thinking = bool(self._assembler and self._assembler.is_thinking)
+        return is_thinking and now - self._check_at < _LONGEST_THINKING
 
     def _has_new_words(self, last: bytes) -> bool:
         """Until there are some, this is asked of every chunk."""

@@ -25,6 +25,7 @@ FaultKind = Literal[
     "throttled",
     "adapted",  # a parameter was refused, and the request can do without it
     "rejected",  # this request will never be accepted
+    "blocked",  # by a content policy, which may be about the account or about this request
     "forbidden",  # a 403, which may be about the key or about this request
     "unpaid",  # a 402: the credit is used up, or too small for this request
     "unauthorized",  # the key was refused
@@ -87,6 +88,8 @@ class Assembler(Protocol):
 
     size: int
     """About how many bytes it is holding. It grows with the model's words, and only with them."""
+    is_thinking: bool
+    """The model is at work on words that are not sent, so only pings show that it is alive."""
 
     def add(self, payloads: Iterable[bytes]) -> None: ...
 
@@ -169,6 +172,10 @@ class Api(Struct, frozen=True, kw_only=True):
     """The variable that must be set before anything can be sent."""
     listed_as: str | None = None
     """The provider's name in the price library."""
+    advice: Mapping[FaultKind, str] = {}
+    """What may mend a fault of each kind."""
+    models_url: str = ""
+    """Where a server that is not the provider's own lists its models."""
     keeps_limit: bool = False
     """The provider's documents say that the token limit covers reasoning."""
     client: Any = None

@@ -71,9 +71,8 @@ def main(arguments: argparse.Namespace) -> int:
     from engine.cli.session import run_sweep
 
     sweep = _one_run(arguments) if arguments.benchmark else _from_file(arguments)
-    return run_sweep(
-        sweep, alone=bool(arguments.benchmark), as_json=arguments.json, dry=arguments.dry_run
-    )
+    modes = {"as_json": arguments.json, "dry": arguments.dry_run, "fresh": arguments.fresh}
+    return run_sweep(sweep, alone=bool(arguments.benchmark), **modes)
 
 
 def _refuse_unless_completing(word: str, names: list[str]) -> None:
@@ -100,6 +99,7 @@ def _add_benchmark(parser: argparse.ArgumentParser, name: str, kind: type[Benchm
 def _add_results(group: flags.Group, about_out: str) -> None:
     add = group.add_argument
     add("-o", "--out", type=Path, metavar="DIR", help=about_out)
+    add("--fresh", action="store_true", help="Begin a new run in a new folder, whatever is saved.")
     add("--json", action="store_true", help="Print JSON instead of a table.")
     add("--dry-run", action="store_true", help="Count the calls and price them; send nothing.")
     add("--config", type=Path, metavar="FILE", help="Read this file instead of ./engine.toml.")

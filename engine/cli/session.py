@@ -18,6 +18,7 @@ from engine.calls.billing import Budget, BudgetReached
 from engine.calls.control import GRACE, Interrupted
 from engine.cli import tables
 from engine.cli.display import show_notices, show_progress
+from engine.cli.repeats import in_present_folders
 from engine.cli.sweep import Planned, Sweep
 from engine.cli.terminal import print_json, say
 from engine.core import resources_of
@@ -62,7 +63,7 @@ class Session:
         """A run has stopped in a way that repeating the command would not get past."""
 
     async def forecast(self) -> list[Forecast]:
-        group = Group([run.out for run in self._sweep.runs])
+        group = self._group()
         with closing(group.answers):
             async with self._engine:
                 return [
@@ -76,7 +77,7 @@ class Session:
             await background.start(self._handle_signals)
             async with self._engine, AsyncExitStack() as stack:
                 # All are checked before any begins, so that bad input costs nothing.
-                group = Group([run.out for run in planned], Budget(cap) if cap else None)
+                group = self._group(Budget(cap) if cap else None)
                 stack.callback(group.answers.close)
                 self._running = [await self._start(run, group, stack) for run in planned]
                 collect_garbage_rarely()
@@ -86,6 +87,9 @@ class Session:
                     ended = await gather(self._wait(run, job) for run, job in runs)
             background.cancel_scope.cancel()
         return ended
+
+    def _group(self, budget: Budget | None = None) -> Group:
+        return Group([run.out for run in self._sweep.runs], budget, is_fresh=self._sweep.is_fresh)
 
     async def _start(self, run: Planned, group: Group, stack: AsyncExitStack) -> RunJob:
         try:
@@ -155,11 +159,11 @@ class Session:
                     run.control.stop(Interrupted("interrupted"), grace)
 
 
-def run_sweep(sweep: Sweep, *, alone: bool, as_json: bool, dry: bool) -> int:
+def run_sweep(sweep: Sweep, *, alone: bool, as_json: bool, dry: bool, fresh: bool) -> int:
     allow_many_sockets()
     show_notices()
     collect_garbage_rarely()
-    session = Session(sweep)
+    session = Session(sweep := in_present_folders(sweep, fresh=fresh))
     if dry:
         forecasts = anyio.run(session.forecast, backend_options={"use_uvloop": True})
         if as_json:
@@ -178,6 +182,9 @@ def run_sweep(sweep: Sweep, *, alone: bool, as_json: bool, dry: bool) -> int:
     if all(not end.stopped and end.summary and end.summary.complete for end in ended):
         return 3 if _report_unread(ended) else int(has_failed_gate)
     _explain(ended, found_mistake=session.found_mistake, needs_change=session.needs_change)
+    if fresh:
+        named = "".join(f", and make {run.out} its `out`" for run in sweep.runs if run.is_exact)
+        say(f"When you do, leave out --fresh{named}.")
     return 128 + session.signal if session.signal else 2 if session.found_mistake else 3
 
 

@@ -29,7 +29,7 @@ _RUNS = Path("runs")
 _MOST_RUNS = 1000
 _LONGEST_VALUE = 40
 _OF_A_RUN = ("benchmark", "out", "matrix")
-_OF_THE_COMMAND = ("race", "json", "dry_run", "config", "help")
+_OF_THE_COMMAND = ("race", "json", "dry_run", "fresh", "config", "help")
 _TABLES = ("run", "providers", "rewards")
 
 
@@ -78,13 +78,16 @@ class Planned(Struct, frozen=True):
     race: int | None = None
     """The number of the [[run]] whose cells race each other, if this is one of them."""
     is_named: bool = False
-    """The user chose its folder."""
+    """The user chose its folder, or the one that holds those of its matrix."""
+    is_exact: bool = False
+    """The user chose this very folder."""
 
 
 class Sweep(Struct, frozen=True):
     runs: list[Planned]
     settings: SweepSettings
     providers: dict[str, Provider] = {}
+    is_fresh: bool = False
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -180,7 +183,7 @@ def plan_run(
     for key, field in declared.items():
         if field.option.is_subject and isinstance(recorded[key], str) and key not in varied:
             title += f" {key}={recorded[key]}"
-    return Planned(title, benchmark, folder, is_named=bool(out))
+    return Planned(title, benchmark, folder, is_named=bool(out), is_exact=folder == out)
 
 
 def _or_earlier(folder: Path, benchmark: Benchmark, naming: Mapping[str, Any]) -> Path:

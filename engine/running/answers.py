@@ -15,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.api.models import ChatRequest, Completion
-from engine.calls.members import Member, family_of
+from engine.calls.members import Member
 from engine.calls.senders import Record, Sender
 from engine.errors import InputError
 from engine.storage.calls import CALLS, Call, Claim
@@ -35,8 +35,8 @@ class SharedAnswers:
     Each run records its own copy of a reply, so that its folder resumes and rescores alone.
     """
 
-    def __init__(self, folders: Sequence[Path]) -> None:
-        self._folders = folders
+    def __init__(self, folders: Sequence[Path], *, is_fresh: bool = False) -> None:
+        self._folders, self._is_fresh = folders, is_fresh
         self._read: set[Path] = set()
         self._asking: dict[str, anyio.Event] = {}
         self._awaited: dict[Path, anyio.Event] = {}
@@ -47,7 +47,7 @@ class SharedAnswers:
         if not (member := next(filter(_is_shared, members), None)):
             return
         folders = list(self._folders)
-        if not manifest.options.get("reuse"):
+        if not (self._is_fresh or manifest.options.get("reuse")):
             folders[:0] = await in_thread(self._earlier_runs, member, manifest, out)
         for folder in folders if len(folders) > 1 else ():
             if folder not in self._read:
@@ -125,9 +125,9 @@ class SharedAnswers:
             return []
         is_repeat = any(each.identity == manifest.identity for each in found.values())
         *_, latest = found
-        if _is_published(member) and not is_repeat:
+        if member.is_published and not is_repeat:
             log.info(
-                "Taking the answers that %s gave in %s. For new ones, give another --seed.",
+                "Taking the answers that %s gave in %s. For new ones, add --fresh.",
                 member.name,
                 latest,
             )
@@ -200,9 +200,3 @@ def _answering(manifest: Manifest) -> dict[str, Any]:
     own = {name: each for name, each in manifest.identity.items() if name.startswith(prefix)}
     own.pop(f"{prefix}_max_tokens", None)
     return own | {name: manifest.options.get(name) for name in ("dataset", "seed")}
-
-
-def _is_published(member: Member) -> bool:
-    """Whether its name stands for a provider's model, whatever gateway it is reached through."""
-    is_listed = member.price and not member.price.given
-    return bool(member.api and (is_listed or family_of(member.name.partition("/")[2])))

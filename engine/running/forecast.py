@@ -120,7 +120,7 @@ class _Zero:
 async def forecast(benchmark: Benchmark, resources: Resources, out: Path, group: Group) -> Forecast:
     check_benchmark(benchmark)
     plan = await in_thread(
-        lambda: make_plan(benchmark, resources, out, draws_by_id=group.draws_by_id)
+        lambda: make_plan(benchmark, resources, out, draws_by_id=group.draws_by_id, is_dry=True)
     )
     mean_replies = await in_thread(_mean_replies, out, plan.options.reuse)
     counters = [_Counter(member, mean_replies.get(member.name)) for member in plan.members]

@@ -27,6 +27,7 @@ from engine.api.records import Usage
 from engine.api.sandbox import Sandbox, SandboxSpec
 from engine.calls.billing import Budget, EarlierCosts
 from engine.calls.members import Member, resolve_chat, resolve_reward
+from engine.calls.served import served_weights
 from engine.digests import digest
 from engine.running.provenance import code_digest, files_digest
 from engine.running.resources import Resources
@@ -124,7 +125,12 @@ class Plan(Struct, frozen=True, kw_only=True):
 
 
 def make_plan(
-    benchmark: Benchmark, resources: Resources, out: Path | None, *, draws_by_id: bool = False
+    benchmark: Benchmark,
+    resources: Resources,
+    out: Path | None,
+    *,
+    draws_by_id: bool = False,
+    is_dry: bool = False,
 ) -> Plan:
     """Raises `InputError` for a bad option, or a folder of another run. This blocks."""
     benchmark = options.checked(benchmark)
@@ -134,8 +140,12 @@ def make_plan(
     manifest = _manifest(benchmark, needs, members)
     # Its items must be drawn as those of a run that it is compared with, or takes replies from.
     baseline = benchmark.against if benchmark.against and is_run(benchmark.against) else None
-    others = filter(None, (baseline, chat_options(benchmark).reuse))
+    others = filter(None, (baseline, reuse := chat_options(benchmark).reuse))
     manifest.draws_by_id = any([draws_by_id, *(read_manifest(run).draws_by_id for run in others)])
+    if (out or reuse) and not is_dry:
+        manifest.served = served_weights(members)
+    if reuse:
+        manifest.refuse_other_weights(read_manifest(reuse), reuse, "leave out --reuse")
     if out and is_run(out):
         take_over(out, manifest)
     return Plan(

@@ -77,6 +77,9 @@ class ItemPorts(Ports):
             self.requests.append(KeptRequest.of(key, chat.member.name, sent))
         try:
             reply = call.reply if call else await self._send(chat, asked.key, sent)
+            assert reply
+            self.usage = reply.usage if self.usage is FREE else self.usage + reply.usage
+            return await chat.reader.read(sent, reply, self._item, is_new=not call)
         except RunStopped as stopped:
             self.stopped = stopped
             raise
@@ -86,9 +89,6 @@ class ItemPorts(Ports):
         except RequestRefused:
             self.was_refused = True
             raise
-        assert reply
-        self.usage = reply.usage if self.usage is FREE else self.usage + reply.usage
-        return await chat.reader.read(sent, reply, is_new=not call)
 
     @property
     def cheapest_first(self) -> Sequence[int]:

@@ -24,7 +24,6 @@ from engine.running.backends import open_offline
 from engine.running.context import Context
 from engine.running.executor import evaluate_all
 from engine.running.plan import Plan, chat_options, made_by
-from engine.running.replies import LEARNT_LATE
 from engine.running.resources import Resources
 from engine.running.sources import check_all, new_data, read
 from engine.running.spool import Entries, Entry, Spool
@@ -211,8 +210,6 @@ def _plan_to_rescore(path: Path, resources: Resources, code: Sequence[str]) -> P
         raise InputError(f"{path} ran tests in containers, and has no replies to score again")
     manifest.made_by = made_by(plan.benchmark, manifest.weights)
     manifest.resume_from(earlier, path)
-    for observed in manifest.observed.values():
-        observed.notes.pop(LEARNT_LATE, None)
     return plan
 
 

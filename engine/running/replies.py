@@ -9,26 +9,21 @@ from msgspec.structs import replace
 
 from engine.api import reasoning
 from engine.api.models import ChatRequest, Completion, split_reply, with_answer
+from engine.api.records import ItemHeader
 from engine.calls.control import RunControl
 from engine.calls.members import Member
-from engine.calls.senders import characters_in
-from engine.errors import RunStopped
+from engine.errors import RequestRefused, RunStopped
+from engine.running.windows import SMALLEST_WINDOW, Window
 from engine.storage.calls import Call
 from engine.storage.folder import Store
 from engine.storage.manifest import Observed
 
 log = logging.getLogger("engine")
 
-LEARNT_LATE = "learnt late"
-"""The topic of a note that rescoring makes untrue."""
-
 _FEWEST_TO_JUDGE_BY = 20
 _EARLY = 200
 _THEN_ONE_IN = 50
 _POLL = 0.02
-_SMALLEST_WINDOW = 500
-_MOST_CHARACTERS_PER_TOKEN = 7  # English has 4 or 5
-_FEWEST_BYTES_PER_TOKEN = 2.5
 _MOST_NAMES = 8
 _VERSION = re.compile(r"[-@](20\d\d-?\d\d-?\d\d|\d{3,4}|latest)$|\.gguf$|:.*")
 
@@ -61,11 +56,10 @@ class ReplyReader:
         self._end = member.options.reasoning_marker
         self._seen = self._new = self._ended = self._only_closed = self._in_doubt = 0
         self._lost = Counter[str]()
-        self._has_taken_a_cut_reply = False
+        self._taken_as_answers: list[ItemHeader] = []
+        """The items whose replies were cut off, and may have been only reasoning."""
         self._signs = 0
-        self._most_tokens = (0, 0)
-        """The largest count of prompt tokens so far, and the fewest characters that gave it."""
-        self._is_overcounted = self._is_count_fixed = self._is_warning_due = False
+        self._window = Window(self._observed.windows)
 
     def __enter__(self) -> None:
         """Surrounds each call to the model."""
@@ -74,9 +68,15 @@ class ReplyReader:
     def __exit__(self, *_: object) -> None:
         self._awaited -= 1
 
-    async def read(self, request: ChatRequest, reply: Completion, *, is_new: bool) -> Completion:
+    async def read(
+        self, request: ChatRequest, reply: Completion, item: ItemHeader, *, is_new: bool
+    ) -> Completion:
         """The reply, with an `answer` and a `finish` that allow for the prompt and the model."""
         self._seen += 1
+        if reply.usage.input_tokens >= SMALLEST_WINDOW:
+            self._refuse_cut_prompt(request, reply.usage.input_tokens, item)
+        if reply.blocked:
+            self._note("blocked", f"had requests refused by a filter: {reply.blocked}")
         if reply.dropped:
             self._note_dropped(reply.dropped)
         self._longest = max(self._longest, reply.usage.output_tokens)
@@ -91,13 +91,20 @@ class ReplyReader:
             if is_new and self._control and self._new < _EARLY:  # a dry run's are all empty
                 self._count_losses(request, reply, answer)
             is_unmarked = not (found.closed or reply.reasoning)
-            if reply.finish == "length" and answer and is_unmarked and await self._thinks_first():
+            if (
+                reply.finish == "length"
+                and answer
+                and is_unmarked
+                and await self._thinks_first(item)
+            ):
                 answer = ""
         self._look_for_trouble(request, reply, answer)
         return reply if answer == plain.answer else with_answer(reply, answer)
 
     def is_whole(self, request: ChatRequest, call: Call) -> bool:
-        """False if a saved reply ends inside its reasoning, and the request has a higher limit."""
+        """Whether a saved reply stands. A server's window or a token limit may be larger now."""
+        if call.reply and call.reply.usage.input_tokens in self._window.known:
+            return False
         if not call.reply or (call.max_tokens or 0) >= (request.max_tokens or 0):
             return True
         found = split_reply(call.reply, self._end, _prompt(request))
@@ -124,10 +131,13 @@ class ReplyReader:
         if 2 * self._only_closed > self._ended and not self._observed.starts_in_reasoning:
             self._observed.starts_in_reasoning = True
             self._store.save_manifest()
-            if self._has_taken_a_cut_reply:
-                self._note(LEARNT_LATE, _LEARNT_LATE)
+            self._retract(self._taken_as_answers, _LEARNT_LATE)
 
-    async def _thinks_first(self) -> bool:
+    def _retract(self, items: list[ItemHeader], finding: str) -> None:
+        if self._control:
+            self._control.retracted += [(item, f"{self._member.name} {finding}") for item in items]
+
+    async def _thinks_first(self, item: ItemHeader) -> bool:
         """Whether replies begin inside reasoning, with no marker, as some chat templates have it.
 
         Only a reply that gets to the closing marker shows this, so the first ones wait for one.
@@ -138,7 +148,8 @@ class ReplyReader:
             if not self._awaited:
                 break
         thinks_first = bool(self._end) or self._observed.starts_in_reasoning
-        self._has_taken_a_cut_reply |= not thinks_first
+        if not thinks_first:
+            self._taken_as_answers.append(item)
         return thinks_first
 
     def _has_evidence(self) -> bool:
@@ -148,8 +159,6 @@ class ReplyReader:
     def _look_for_trouble(self, request: ChatRequest, reply: Completion, answer: str) -> None:
         if reply.model and reply.model not in self._observed.answered_by:
             self._note_model(reply.model)
-        if reply.usage.input_tokens >= _SMALLEST_WINDOW and not self._is_count_fixed:
-            self._check_prompt_size(request, reply.usage.input_tokens)
         if not answer and reply.finish == "stop" and (reply.reasoning or reply.text):
             self._note("only reasoning", _ONLY_REASONING)
         elif answer and (self._seen <= _EARLY or not self._seen % _THEN_ONE_IN):
@@ -169,34 +178,11 @@ class ReplyReader:
         else:
             self._store.save_manifest()
 
-    def _check_prompt_size(self, request: ChatRequest, tokens: int) -> None:
-        """A server that cuts a prompt to fit its window shows it only in its count of tokens."""
-        size = characters_in(request)
-        most, shortest = self._most_tokens
-        if tokens > most or (tokens == most and size < shortest):
-            self._most_tokens = (tokens, size)
-            self._is_overcounted = len(_prompt(request).encode()) < tokens * _FEWEST_BYTES_PER_TOKEN
-        # A window caps the count, so the largest comes up again for prompts of another length.
-        is_at_a_ceiling = tokens == most and abs(size - shortest) > max(size, shortest) / 3
-        if is_at_a_ceiling and self._is_overcounted:
-            self._disbelieve_counts()
-        elif "cut prompts" not in self._observed.notes:
-            size = max(size, shortest) if is_at_a_ceiling else size
-            is_too_few = size > tokens * _MOST_CHARACTERS_PER_TOKEN and _has_more(request, tokens)
-            if is_too_few or (is_at_a_ceiling and size > tokens * 5):
-                finding = _CUT_PROMPT.format(tokens=tokens, size=size)
-                self._observed.notes["cut prompts"] = f"{self._member.name} {finding}"
-                self._store.save_manifest()
-                self._is_warning_due = True
-        elif self._is_warning_due and self._seen >= _FEWEST_TO_JUDGE_BY:  # it may yet be withdrawn
-            log.warning("%s", self._observed.notes["cut prompts"])
-            self._is_warning_due = False
-
-    def _disbelieve_counts(self) -> None:
-        """A prompt too short to reach the count has it too, so the server gives it to any."""
-        self._is_count_fixed = True
-        if self._observed.notes.pop("cut prompts", None):
+    def _refuse_cut_prompt(self, request: ChatRequest, tokens: int, item: ItemHeader) -> None:
+        if cut := self._window.was_cut(request, tokens, item):
             self._store.save_manifest()
+            self._retract(cut[:-1], finding := _CUT_PROMPT.format(tokens=tokens))
+            raise RequestRefused(f"{self._member.name} {finding}")
 
     def _check_for_reasoning(self, request: ChatRequest, answer: str) -> None:
         if "reasoning" in self._observed.notes or not reasoning.sign_of_reasoning(answer):
@@ -254,14 +240,10 @@ _ONLY_REASONING = (
     "ended replies normally with reasoning and no content, so they had no answer to score. "
     "The server's reasoning parser probably does not suit the model."
 )
-_LEARNT_LATE = (
-    "turned out to begin its replies inside reasoning, after some that were cut off had been "
-    "scored as answers. `engine rescore` corrects those, at no cost."
-)
+_LEARNT_LATE = "turned out to begin its replies inside reasoning; repeating the command is free"
 _CUT_PROMPT = (
-    "counted only {tokens:,} tokens in a prompt of {size:,} characters, so the server probably cut "
-    "the prompt to fit its context, and the model did not see all of it. Raise the server's "
-    "context length, and use a new folder."
+    "saw only {tokens:,} tokens, as its server cut the prompt to fit; "
+    "raise the server's context length, and repeat the command"
 )
 _ADVICE = {
     "cap": "The limit is {cap:,} tokens, thinking included. With {flag} {more}, "
@@ -283,11 +265,6 @@ def with_true_finish(reply: Completion, cap: int | None) -> Completion:
 
 def _prompt(request: ChatRequest) -> str:
     return "\n".join(message.content for message in request.messages)
-
-
-def _has_more(request: ChatRequest, tokens: int) -> bool:
-    """Runs of spaces or dashes make few tokens, but every word makes at least one."""
-    return len(_prompt(request).split()) > 1.1 * tokens
 
 
 def _family(model: str) -> str:

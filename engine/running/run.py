@@ -17,6 +17,7 @@ from engine.api.contract import check_benchmark
 from engine.api.records import Progress, Result, Summary
 from engine.calls.billing import Budget
 from engine.calls.control import GRACE, Interrupted, RunControl
+from engine.calls.served import served_weights
 from engine.errors import InputError, RunStopped
 from engine.running.answers import SharedAnswers
 from engine.running.backends import open_live, open_offline, open_on_this_machine
@@ -44,8 +45,10 @@ _is_inside_run = ContextVar("whether a benchmark's own code is starting this run
 class Group:
     """Runs that share a budget and answers, and of which none begins until all are checked."""
 
-    def __init__(self, folders: Sequence[Path], budget: Budget | None = None) -> None:
-        self.answers = SharedAnswers(folders)
+    def __init__(
+        self, folders: Sequence[Path], budget: Budget | None = None, *, is_fresh: bool = False
+    ) -> None:
+        self.answers = SharedAnswers(folders, is_fresh=is_fresh)
         self.budget = budget
         self.all_checked = anyio.Event()
         self._folders = folders
@@ -191,6 +194,7 @@ class RunJob(Job):
             ):
                 await self.control.until_stopped(partial(_replay_saved, source, context))
             await evaluate_all(context, open_live, self._pending(source, context), self._take)
+            await _correct(source, context)
             if self._stopper and not await self._stopper.has_ended():
                 return False
             await self._summarise(source, context.store)
@@ -332,11 +336,29 @@ class RunJob(Job):
             raise cause
 
 
+async def _correct(source: Source, context: Context) -> None:
+    """Take back the results that later replies, or the server, have shown to be wrong."""
+    control, store = context.control, context.store
+    # A server that has failed for a while may have been started again, with other weights.
+    if store.manifest.served and control.progress.retries:
+        for model, now in (await in_thread(served_weights, context.plan.members)).items():
+            if not set(now) <= set(store.manifest.served.get(model, now)):
+                store.manifest.served[model] = ["changed during the run"]
+                advice = "so its replies are of two models; for a new run, add --fresh"
+                control.stop(RunStopped(f"{model} got other weights during the run, {advice}"))
+    if control.retracted:
+        await in_thread(store.results.retract, control.retracted)
+        control.retracted.clear()
+        if source.planned and not (store.calls.is_empty or context.plan.is_shuffled):
+            await _replay_saved(source, context)
+
+
 async def _replay_saved(source: Source, context: Context) -> None:
     """Make again the results that were set aside, before a call that fails can stop the run."""
     offline = replace(context, control=RunControl(), answers=None, saves_errors=False)
     backend = partial(open_offline, quiet=True)
-    await evaluate_all(offline, backend, source.entries(context.store), lambda _: None)
+    entries = unfinished(offline, source.entries(context.store), lambda _: None)
+    await evaluate_all(offline, backend, entries, lambda _: None)
 
 
 async def open_reusable(plan: Plan, stack: ExitStack) -> Calls | None:

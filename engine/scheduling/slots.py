@@ -15,7 +15,7 @@ import anyio
 Target = tuple[str, str]
 """A server's address, and a model's name."""
 
-_STALLED_AFTER = 1.0
+_STALLED_AFTER = 20.0
 
 
 def cores() -> int:
@@ -25,8 +25,8 @@ def cores() -> int:
 class Slots:
     """A freed slot goes to the waiting run that holds fewest, so a slow run cannot keep them all.
 
-    A run whose server hangs frees none. Once it has stalled, a run that calls other models may
-    take its fair share in spite of the capacity, so no model ever has more than that in flight.
+    A run whose server hangs frees none. If it holds more than its fair share, a run that calls
+    other models may in the end take its own, in spite of the capacity.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -79,7 +79,8 @@ class Slots:
             return 0
         servers = {server for other in stalled for server, _ in other.targets}
         is_elsewhere = servers.isdisjoint(server for server, _ in share.targets)
-        return max(is_elsewhere, sum(max(other.held - self.fair_share, 0) for other in stalled))
+        is_crowded_out = is_elsewhere and len(self.members) > self.capacity
+        return max(is_crowded_out, sum(max(other.held - self.fair_share, 0) for other in stalled))
 
     def _ready(self) -> list["Share"]:
         return [share for share in self.waiting if share.may_take]

@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.api.records import Decision, Stop
 from engine.errors import InputError
@@ -23,6 +24,8 @@ class Observed(Struct, kw_only=True, omit_defaults=True):
     """The names that the server gave for the model that answered."""
     starts_in_reasoning: bool = False
     """Its chat template opens the reasoning, so that replies have only the closing marker."""
+    windows: list[int] = []
+    """The counts of tokens to which its server has cut prompts."""
     notes: dict[str, str] = {}
     """Notes for the summary, by topic."""
 
@@ -44,6 +47,8 @@ class Manifest(Struct, kw_only=True):
     """For each, a digest of what else decides its replies: extra fields, which may be secret."""
     weights: dict[str, str] = {}
     """What is known of the weights behind a model's name."""
+    served: dict[str, list[str]] = {}
+    """What the user's own servers have said of the weights behind a model's name."""
     responder: str | None = None
     """If the last model only writes responses for the others, the prefix of its options."""
     endpoints: dict[str, list[str]] = {}
@@ -93,15 +98,25 @@ class Manifest(Struct, kw_only=True):
                 f"{folder} holds a run with another `extra_body`, its own or its provider's; "
                 "use another --out, or the same fields"
             )
+        self.refuse_other_weights(earlier, folder, "for a new run, add --fresh")
+        self.served = earlier.served | self.served
         self.dropped, self.observed = earlier.dropped, earlier.observed
         self.draws_by_id, self.upgraded = earlier.draws_by_id, earlier.upgraded
         if self.made_by != earlier.made_by:  # the replies are read again, and show what still holds
             self.observed = {
-                model: Observed(starts_in_reasoning=seen.starts_in_reasoning)
+                model: replace(seen, answered_by=[], notes={})
                 for model, seen in earlier.observed.items()
             }
         for model, addresses in earlier.endpoints.items():
             self.endpoints[model] = list(dict.fromkeys(addresses + self.endpoints.get(model, [])))
+
+    def refuse_other_weights(self, earlier: "Manifest", folder: Path, advice: str) -> None:
+        for model, now in self.served.items():
+            if (before := earlier.served.get(model)) and not set(now) <= set(before):
+                raise InputError(
+                    f"{folder} holds replies of other weights: {model} was {' and '.join(before)}, "
+                    f"and its server now says {' and '.join(now)}; {advice}"
+                )
 
 
 def versions() -> dict[str, str]:

@@ -1,6 +1,6 @@
 """A run's selected items, and the result of each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -63,6 +63,14 @@ class Results:
         if self.selected.get(key := item_key(item)) is None and (result := self.index.get(key)):
             self.log.append(failed(result, "its reply went to another row"))
             self.index.catch_up()
+
+    def retract(self, items: Iterable[tuple[ItemHeader, str]]) -> None:
+        """Make the items' results errors, with these messages. This blocks."""
+        self._began_empty = False
+        self.index.catch_up()
+        for item, error in items:
+            if result := self.get(item):
+                self.log.append(replace(failed(result, error), usage=result.usage))
 
     def in_order(self) -> Iterator[Result]:
         """As iterating, for a run that has evaluated no item twice since this was made."""

@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.api.models import DEFAULT_CAP, ChatRequest, Message
+from engine.api.options import masked
 from engine.api.records import Summary
 from engine.digests import digest
 from engine.storage import kept
@@ -44,6 +46,9 @@ def manifest(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     if fields["format"] == FORMAT:
         return fields
     options, identity = fields.get("options", {}), fields.get("identity", {})
+    for recorded, name in product((options, identity), ("extra_body", f"{_RESPONDER}extra_body")):
+        if name in recorded:
+            recorded[name] = masked(recorded[name])
     calls = folder / CALLS
     return fields | {
         "format": FORMAT,

@@ -7,12 +7,15 @@ import anyio
 import pytest
 from genai_prices import Usage as ListedUsage
 from genai_prices import calc_price
+from genai_prices.data import providers
 
+from adapters.prices import look_up
 from checkers import RewardBenchGen
 from engine import Engine, InputError, Provider, RunStopped
 from tests.support import in_process, pairs, write_jsonl
 from tests.support.judging import first, judge, judge_command
 from tests.support.provider import CUT, completion, message
+from tests.support.streams import event, streamed
 
 PROMPT = {"prompt_tokens": 100}
 THOUGHT = {"completion_tokens_details": {"reasoning_tokens": 1000}}
@@ -96,7 +99,7 @@ async def test_the_cap_holds_when_thinking_ignores_the_cap_on_replies(provider, 
 async def test_the_stop_says_how_what_is_spent_differs_from_the_cost(provider):
     provider.respond = first(CUT)
     for _ in range(2):
-        with pytest.raises(RunStopped, match=r"\$0.1600 is spent \(\$0.1100 is the cost.*\$0.0500"):
+        with pytest.raises(RunStopped, match=r"\$0.1900 is spent \(\$0.1400 is the cost.*\$0.0500"):
             await judge(
                 provider, pairs(99), "m", "run", max_cost=0.205, price="0,1000", max_tokens=50
             )
@@ -125,12 +128,83 @@ def test_the_likely_cost_goes_by_the_replies_so_far(provider):
     assert forecast["cost_high"] == pytest.approx(8 * 8.192)
 
 
-async def test_a_budget_does_not_go_by_the_list_price_of_a_dearer_service(provider, monkeypatch):
+async def test_a_budget_needs_the_price_of_a_tier_that_is_not_listed(provider, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", provider.url)
-    options = {"dataset": pairs(1), "max_cost": 1, "extra_body": {"service_tier": "priority"}}
-    async with Engine() as shared:
-        with pytest.raises(InputError, match=r"`service_tier`.*--price"):
-            await shared.run(RewardBenchGen(model="gpt-6-sol", **options))
-        assert (
-            await shared.run(RewardBenchGen(model="gpt-6-sol", price="4,20", **options))
-        ).complete
+    options = {"dataset": pairs(1), "max_cost": 1, "extra_body": {"service_tier": "gold"}}
+    with pytest.raises(InputError, match=r"`gold`.*--price"):
+        await Engine().run(RewardBenchGen(model="gpt-6-sol", **options))
+    assert (await Engine().run(RewardBenchGen(model="gpt-6-sol", price="4,20", **options))).complete
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+@pytest.mark.parametrize(("tier", "factor"), [("default", 1), ("priority", 2), ("flex", 0.5)])
+async def test_the_price_is_that_of_the_tier_that_answered(
+    provider, monkeypatch, tier, factor, is_streamed
+):
+    monkeypatch.setenv("OPENAI_BASE_URL", provider.url)
+    whole = completion("[[A]]", service_tier=tier)
+    last = {**whole, "choices": [{"delta": {"content": "[[A]]"}, "finish_reason": "stop"}]}
+    provider.respond = lambda body: streamed([event(last)]) if is_streamed else whole
+    summary = await Engine().run(RewardBenchGen(model="gpt-6-sol", dataset=pairs(1)))
+    listed = calc_price(ListedUsage(input_tokens=100, output_tokens=10), "gpt-6-sol")
+    assert summary.usage.cost == pytest.approx(float(listed.total_price) * factor)
+
+
+async def test_anthropics_speed_and_its_longer_cache_are_priced(provider, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_BASE_URL", provider.url)
+    name = next(
+        model.id
+        for each in providers
+        for model in each.models
+        if each.id == "anthropic" and "'speed'" in str(model.price_variants)
+        if look_up("anthropic", model.id).tiers["fast"].rates
+        != look_up("anthropic", model.id).rates
+    )
+    writes = {
+        "cache_creation_input_tokens": 700,
+        "cache_creation": {"ephemeral_1h_input_tokens": 500},
+    }
+    usage = {"input_tokens": 300, "output_tokens": 50, "speed": "fast", **writes}
+    provider.respond = lambda body: {**message("[[A]]"), "usage": usage}
+    summary = await Engine().run(RewardBenchGen(model=f"anthropic/{name}", dataset=pairs(1)))
+    counts = {"cache_write_tokens": 700, "cache_write_1h_tokens": 500, "output_tokens": 50}
+    listed = calc_price(
+        ListedUsage(input_tokens=1000, **counts), name, price_context={"speed": "fast"}
+    )
+    assert summary.usage.cost == pytest.approx(float(listed.total_price))
+
+
+@pytest.mark.parametrize("easy", [0, 300])
+async def test_thinking_that_starts_late_passes_the_cap_by_one_reply_at_most(provider, easy):
+    bill = []
+
+    def respond(body):
+        thought = 20_000 * (len(bill) >= easy)
+        bill.append((100 + 10 * (20 + thought)) / 1e6)
+        usage = {**PROMPT, "completion_tokens": 20, "total_tokens": 120 + thought}
+        return completion("[[A]]", usage=usage)
+
+    provider.respond = respond
+    with pytest.raises(RunStopped, match="budget"):
+        await judge(provider, pairs(400), n_concurrent=64, price="1,10", max_tokens=50, max_cost=5)
+    assert 4.5 <= sum(bill) <= 5 + max(bill)
+
+
+@pytest.mark.parametrize("max_tokens", [None, 4000])
+async def test_a_small_budget_can_be_used_up(provider, max_tokens):
+    with pytest.raises(RunStopped, match="budget") as stopped:
+        await judge(provider, pairs(99), price="0,10", max_tokens=max_tokens, max_cost=0.005)
+    assert 0.0045 <= stopped.value.summary.usage.cost <= 0.005
+
+
+async def test_a_reply_that_a_budget_cut_off_is_asked_for_again(provider):
+    def respond(body):
+        tokens = min(body["max_tokens"], 1000)
+        usage = {**PROMPT, "completion_tokens": tokens}
+        return completion("[[A]]", "stop" if tokens == 1000 else "length", usage=usage)
+
+    provider.respond = respond
+    with pytest.raises(RunStopped, match="budget") as stopped:
+        await judge(provider, pairs(1), out="run", price="0,10", max_cost=0.005)
+    assert stopped.value.summary.counts.not_run == 1
+    assert (await judge(provider, pairs(1), out="run", price="0,10", max_cost=1)).counts.scored == 1

@@ -163,7 +163,6 @@ async def test_a_lone_surrogate_in_a_reply_costs_only_that_character(provider):
         ("openai/m", completion("<think>[[A]] perhaps", "length"), "truncated"),
         ("openai/m", completion("[[A]]</think>Hard to say."), "unreadable"),
         ("openai/m", completion([{"type": "text", "text": "[[A]]"}]), "scored"),
-        ("openai/m", None, "unreadable"),
         ("anthropic/m", message("", "max_tokens"), "truncated"),
         ("anthropic/m", message("", "refusal"), "unreadable"),
         ("anthropic/m", message("[[A]]", "schema_enforcement_failed"), "unreadable"),
@@ -172,7 +171,7 @@ async def test_a_lone_surrogate_in_a_reply_costs_only_that_character(provider):
 async def test_a_reply_without_an_answer_is_an_outcome_and_not_retried(
     provider, model, reply, status
 ):
-    provider.respond = lambda body: reply or failure(400, code="content_filter")
+    provider.respond = lambda body: reply
     summary = await judge(provider, pairs(1), model)
     assert getattr(summary.counts, status) == len(provider.bodies) == 1
 
@@ -264,3 +263,27 @@ async def test_a_key_quoted_back_by_the_server_reaches_no_file(provider, monkeyp
     ]
     written = "".join(path.read_text() for path in tmp_path.rglob("*.json*"))
     assert not any(secret in written for secret in ("very-secret", "url-password", "query-secret"))
+
+
+@pytest.mark.parametrize(
+    ("model", "nothing"),
+    [
+        ("openai/m", {"choices": [{"message": {"content": ""}, "finish_reason": None}]}),
+        ("openai/m", completion("", usage={"prompt_tokens": 0, "completion_tokens": 0})),
+        ("anthropic/m", {"content": [], "stop_reason": None}),
+    ],
+)
+async def test_a_reply_that_is_no_reply_is_asked_for_again(provider, model, nothing):
+    provider.respond = first(nothing)
+    assert (await judge(provider, pairs(1), model)).counts.scored == 1
+
+
+async def test_a_refusal_that_asks_for_a_higher_limit_cuts_off_that_row_alone(provider):
+    said = (
+        "Could not finish the message because max_tokens or model output limit was reached. "
+        "Please try again with higher max_tokens."
+    )
+    provider.respond = first(failure(400, said))
+    summary = await judge(provider, pairs(5), n_concurrent=1)
+    assert (summary.counts.truncated, summary.counts.scored) == (1, 4)
+    assert {body["max_tokens"] for body in provider.bodies} == {8192}

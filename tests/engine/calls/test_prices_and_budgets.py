@@ -58,7 +58,7 @@ def test_tiers_and_cached_tokens_are_priced_as_the_library_does(prompt):
 
 
 async def test_the_cap_is_never_passed_and_nearly_reached(provider):
-    for cap, calls in [(0.505, 46), (0.505, 46), (0.805, 76)]:
+    for cap, calls in [(0.505, 49), (0.505, 49), (0.805, 79)]:
         with pytest.raises(RunStopped, match="budget") as stopped:
             await judge(provider, pairs(100), out="run", max_cost=cap, **PRICED)
         assert len(provider.bodies) == stopped.value.summary.counts.scored == calls
@@ -70,7 +70,7 @@ async def test_a_reply_that_was_cut_may_have_been_billed_and_a_refusal_was_not(p
     provider.respond = first(CUT, failure(500), failure(500))
     with pytest.raises(RunStopped):
         await judge(provider, pairs(100), out="run", max_cost=0.505, **PRICED)
-    assert len(read_jsonl("run/calls.jsonl")) == 41
+    assert len(read_jsonl("run/calls.jsonl")) == 44
 
 
 def test_reservations_lost_to_a_kill_stay_spent(provider):

@@ -5,6 +5,7 @@ import json
 import logging
 import random
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,10 @@ TOO_LARGE = (
     "Request too large for m on tokens per min (TPM): Limit 30000, Requested 41000. "
     "The input or output tokens must be reduced in order to run successfully."
 )
+BLOCKED_RESOURCE = (
+    "Your resource has been temporarily blocked because we detected behavior that may violate "
+    "our content policy."
+)
 TOO_FAST = "Rate limit reached on tokens per min (TPM): Limit 30000, Used 29000, Requested 4100."
 TOO_LONG = "This model's maximum context length is 8192 tokens. Your messages have 9000 tokens."
 
@@ -50,7 +55,7 @@ def meaning(status, error, prompt="Hello."):
         Reply(status, lambda name: None, body), ChatRequest([Message("user", prompt)])
     )
     fault = reply.fault(str)
-    return "blocked" if reply.is_filtered else "too large" if fault.is_too_large else fault.kind
+    return "too large" if fault.is_too_large else fault.kind
 
 
 def gemini_quota(name, **more):
@@ -71,7 +76,9 @@ def passed_on(status, **error):
 @pytest.mark.parametrize(
     ("status", "error", "expected"),
     [
-        (400, {"message": "Invalid prompt.", "code": "invalid_prompt"}, "blocked"),
+        (400, {"message": "Invalid Responses API request", "code": "invalid_prompt"}, "rejected"),
+        (400, {"message": "Your prompt was flagged.", "code": "invalid_prompt"}, "blocked"),
+        (403, {"message": BLOCKED_RESOURCE}, "fatal"),
         (400, {"message": "No.", "code": "bio_policy"}, "blocked"),
         (400, {"message": "No.", "code": "data_inspection_failed"}, "blocked"),
         (
@@ -486,3 +493,39 @@ async def test_a_safety_block_is_unreadable_and_final(provider):
         summary = await judge(provider, with_triggers(5, {2}), out="run")
     assert (summary.complete, summary.counts.unreadable, len(provider.bodies)) == (True, 1, 5)
     assert len(read_jsonl("run/calls.jsonl")) == 5
+
+
+@pytest.mark.parametrize("n_concurrent", [1, 16])
+@pytest.mark.parametrize(
+    "block", [(403, BLOCKED_RESOURCE, {}), (400, "No.", {"code": "cyber_policy"})]
+)
+async def test_a_block_of_the_account_is_never_saved_as_an_answer(provider, block, n_concurrent):
+    status, text, fields = block
+    provider.respond = lambda body: (
+        failure(status, text, **fields) if len(provider.bodies) > 80 else longer_wins(body)
+    )
+    with pytest.raises(RunStopped, match="account is blocked") as stopped:
+        await judge(provider, pairs(400), out="run", n_concurrent=n_concurrent)
+    assert text in str(stopped.value)
+    provider.respond = longer_wins
+    assert (await judge(provider, pairs(400), out="run")).counts.scored == 400
+
+
+async def test_a_block_that_ends_by_itself_leaves_no_refusal(provider):
+    provider.respond = lambda body: (
+        failure(400, code="cyber_policy") if 10 < len(provider.bodies) < 25 else longer_wins(body)
+    )
+    with suppress(RunStopped):
+        await judge(provider, pairs(99), out="run", n_concurrent=32)
+    assert (await judge(provider, pairs(99), out="run")).counts.scored == 99
+
+
+@pytest.mark.parametrize("marked", [{0}, {39}, range(10, 40), range(40)])
+async def test_rows_that_a_policy_blocks_are_refusals_with_the_servers_message(provider, marked):
+    provider.respond = on_trigger(lambda: failure(400, "Too grim.", code="content_filter"))
+    summary = await judge(provider, rows := with_triggers(40, marked), out="run")
+    assert (summary.counts.unreadable, summary.complete) == (len(marked), True)
+    assert any("Too grim." in note for note in summary.notes)
+    provider.bodies.clear()
+    await judge(provider, rows, out="run")
+    assert not provider.bodies

@@ -273,3 +273,11 @@ def test_a_moved_matrix_of_templates_keeps_its_folders(project, monkeypatch, tab
     before = planned_folders(matrix=MATRIX, **table)
     monkeypatch.chdir("../there")
     assert planned_folders(matrix=MATRIX, **table) == before
+
+
+@pytest.mark.virtual_time
+async def test_slow_servers_together_stay_within_the_limit(provider):
+    provider.respond = lambda body: asyncio.sleep(float(body["model"]), "[[A]]")
+    async with Engine(16) as engine:
+        await gather(engine.run(judge(provider, pairs(30), f"openai/{s}")) for s in (0.3, 1, 3, 5))
+    assert provider.most_in_flight == 16

@@ -236,7 +236,7 @@ async def test_the_model_that_answered_is_recorded_and_another_gets_a_note(
 
 
 @pytest.mark.parametrize(
-    ("prompts", "window", "is_noted"),
+    ("prompts", "window", "is_cut"),
     [
         (["lorem ipsum " * 1500], 2050, True),
         (["海" * 9000, "海" * 20_000], 2050, True),
@@ -244,7 +244,7 @@ async def test_the_model_that_answered_is_recorded_and_another_gets_a_note(
         ([" " * 30_000], 2050, False),
     ],
 )
-async def test_a_server_that_cuts_prompts_gets_a_note(provider, prompts, window, is_noted):
+async def test_prompts_that_a_server_cuts_are_errors(provider, prompts, window, is_cut):
     def respond(body):
         usage = {"prompt_tokens": min(len(user_text(body)) // 4, window), "completion_tokens": 5}
         return completion("[[A]]", usage=usage)
@@ -252,23 +252,31 @@ async def test_a_server_that_cuts_prompts_gets_a_note(provider, prompts, window,
     provider.respond = respond
     rows = [{**row, "prompt": f"?{text}?"} for row, text in zip(pairs(2), prompts, strict=False)]
     summary = await judge(provider, rows)
-    assert any("cut the prompt" in note for note in summary.notes) == is_noted
+    assert summary.counts.error == is_cut * len(rows)
 
 
-@pytest.mark.parametrize("words", [(3000, 10), (10, 3000), (10, 1200)])
-async def test_a_count_that_every_prompt_gets_is_no_sign_of_a_cut(provider, caplog, words):
+@pytest.mark.parametrize("words", [(10, 3000), (10, 1200)])
+async def test_a_count_that_every_prompt_gets_is_no_sign_of_a_cut(provider, words):
     usage = {"prompt_tokens": 1000, "completion_tokens": 5}
     provider.respond = lambda body: completion("[[A]]", usage=usage)
     rows = [{**row, "prompt": "word " * words[row["id"] % 2]} for row in pairs(30)]
     summary = await judge(provider, rows, n_concurrent=1)
-    assert "cut the prompt" not in f"{summary.notes}{caplog.text}"
+    assert summary.counts.scored == 30
 
 
-async def test_a_long_run_is_warned_of_cut_prompts_once(provider, caplog):
-    usage = {"prompt_tokens": 1000, "completion_tokens": 5}
-    provider.respond = lambda body: completion("[[A]]", usage=usage)
-    await judge(provider, [{**row, "prompt": "word " * 3000} for row in pairs(30)])
-    assert caplog.text.count("cut the prompt") == 1
+async def test_cut_prompts_are_asked_for_again_once_the_window_is_larger(provider):
+    def respond(body):
+        usage = {"prompt_tokens": min(len(user_text(body)) // 4, window), "completion_tokens": 5}
+        return completion("[[A]]", usage=usage)
+
+    provider.respond, window = respond, 1000
+    sizes = [100, 820, 300, 900, 1100, 500]
+    rows = [{**row, "prompt": "word " * size} for row, size in zip(pairs(6), sizes, strict=True)]
+    summary = await judge(provider, rows, out="run", n_concurrent=1)
+    assert (summary.counts.scored, summary.counts.error) == (3, 3)
+    window = 8000
+    assert (await judge(provider, rows, out="run")).counts.scored == 6
+    assert len(provider.bodies) == 6 + 3
 
 
 @pytest.mark.parametrize(("finish", "advice"), [("length", "--max-tokens"), ("stop", "parser")])

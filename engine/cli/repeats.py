@@ -1,0 +1,66 @@
+"""Whether a repeated command resumes its runs, or begins new ones in folders such as `NAME.2`."""
+
+import logging
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from engine.api import options
+from engine.calls.members import resolve_chat
+from engine.cli.sweep import Planned, Sweep
+from engine.errors import InputError
+from engine.running.plan import chat_options
+from engine.scheduling.gpus import GpuPool, GpuShare
+from engine.storage.folder import SavedRun, is_run
+
+log = logging.getLogger("engine")
+
+
+def in_present_folders(sweep: Sweep, *, fresh: bool) -> Sweep:
+    """A server of one's own may hold other weights by now, and need not say so."""
+    latest = [run if run.is_exact else replace(run, out=_latest(run.out)) for run in sweep.runs]
+    is_repeat = not fresh and all(map(_is_finished, latest))
+    runs = []
+    for run, now in zip(sweep.runs, latest, strict=True):
+        is_stale = is_repeat and not run.is_named and _uses_own_server(run, sweep)
+        if is_stale or (fresh and is_run(now.out)):
+            runs.append(replace(run, out=_numbered(run.out, _count(run.out) + 1)))
+            log.info(_AGAIN if is_stale else _FRESH, runs[-1].out, now.out)
+        else:
+            runs.append(now)
+    return replace(sweep, runs=runs, is_fresh=fresh)
+
+
+_FRESH = "The new run goes to %s, beside %s."
+_AGAIN = "The server's model may have changed, so this is a new run, in %s. The last one is %s."
+
+
+def _numbered(folder: Path, number: int) -> Path:
+    return folder if number < 2 else Path(f"{folder if folder.name else folder.resolve()}.{number}")
+
+
+def _count(folder: Path) -> int:
+    return next(number for number in count(1) if not is_run(_numbered(folder, number + 1)))
+
+
+def _latest(folder: Path) -> Path:
+    return _numbered(folder, _count(folder))
+
+
+def _is_finished(run: Planned) -> bool:
+    """With the very same options. One that was added, such as labels, builds on the old run."""
+    with suppress(InputError), SavedRun(run.out) as saved:
+        now = msgspec.json.decode(msgspec.json.encode(options.recorded(run.benchmark)))
+        before = saved.manifest.options
+        is_same = all(before.get(name, value) == value for name, value in now.items())
+        return is_same and saved.summary().complete and not saved.manifest.stopped
+    return False
+
+
+def _uses_own_server(run: Planned, sweep: Sweep) -> bool:
+    benchmark, gpus = run.benchmark, GpuShare(GpuPool(()))
+    members = resolve_chat(chat_options(benchmark), benchmark.needs(), sweep.providers, gpus)
+    return any(member.is_own_server for member in members)
