@@ -24,14 +24,31 @@ from typing import Any
 import httpx
 
 from benchmarks_perf.measure import report
-from benchmarks_perf.soak_provider import FATES, MAX_TOKENS, OVERRUNS, PRICE_IN, PRICE_OUT, serving
+from benchmarks_perf.soak_provider import (
+    FATES,
+    LATE,
+    LATE_TOKENS,
+    MAX_TOKENS,
+    OVERRUNS,
+    PRICE_IN,
+    PRICE_OUT,
+    serving,
+)
 from engine.cli.main import main as engine
 
 ROWS, IN_FLIGHT = 400, 8
 TIGHT_CAP, WIDE_CAP = 0.5, 8.0  # the rows cost about $0.70, or twice that with overruns
 KILLS_TO_USE_A_WIDE_CAP = 50  # as each leaves the reservations of its calls spent
 KILLED = -signal.SIGKILL
-KINDS = ("whole", "streams", "batches", f"streams-{OVERRUNS}", f"whole-{OVERRUNS}")
+KINDS = (
+    "whole",
+    "streams",
+    "batches",
+    f"streams-{OVERRUNS}",
+    f"whole-{OVERRUNS}",
+    f"whole-{LATE}",
+    f"streams-{LATE}",
+)
 
 
 class Soak:
@@ -40,10 +57,11 @@ class Soak:
         self._urls = urls
         self._draw = random.Random(seed)
         self._client = httpx.Client(trust_env=False, timeout=60)
-        self.asked_again = self.wrong = self.unexpected = 0
+        self.asked_again = self.wrong = self.unexpected = self.blocks = 0
         self.kills = Counter[str]()
         self.ends = Counter[str]()
         self.shares_of_cap: list[float] = []
+        """Where a server bills past the token limit, the bill less one reply."""
         rows = (
             {"id": n, "prompt": f"Question {n}?", "chosen": "GOOD", "rejected": "BAD"}
             for n in range(ROWS)
@@ -64,21 +82,29 @@ class Soak:
         # Each kill leaves reservations spent, so only rare ones let the bill come near the cap.
         status, stride = KILLED, self._draw.choice([300, 300, 3000])
         kills_before = self.kills.total()
-        while status == KILLED:
+        while status == KILLED or "account is blocked" in self._said(model):
             calls = self._lines(model, "calls")
             saved = {call.get("id", "").rpartition("/")[2] for call in calls}
             saved.update(call["key"] for call in calls)  # which is how a batch names its lines
             status = self._run_once(model, cap, stride if self.kills.total() < most_kills else 0)
+            self.blocks += "account is blocked" in self._said(model)
             self.kills[model.partition("-")[0]] += status == KILLED
             self.asked_again += len(saved.intersection(self.ledger(model)["asked"]))
-        self.shares_of_cap.append(self.ledger()["bills"].get(model, 0.0) / cap)
-        scored = [each for each in self._lines(model, "results") if each["status"] == "scored"]
-        self.wrong += sum(each["score"] != 1 for each in scored)
-        may_stop = cap == TIGHT_CAP or self.kills.total() - kills_before > KILLS_TO_USE_A_WIDE_CAP
+        self.shares_of_cap.append(
+            self.ledger()["bills"].get(model, 0.0) / cap - _one_reply(model) / cap
+        )
+        for each in self._lines(model, "results"):
+            is_flagged = each["id"].rpartition("/")[2] == str(FATES["flagged"])
+            self.wrong += each["score"] not in (None, float(not is_flagged))
+        may_stop = cap == TIGHT_CAP or LATE in model
+        may_stop |= self.kills.total() - kills_before > KILLS_TO_USE_A_WIDE_CAP
         self.ends[self._ending(model, status, may_stop=may_stop)] += 1
 
+    def _said(self, model: str) -> str:
+        return (self._root / f"{model}.log").read_text()
+
     def _ending(self, model: str, status: int, *, may_stop: bool) -> str:
-        said = (self._root / f"{model}.log").read_text()
+        said = self._said(model)
         if status == 3 and may_stop and "the budget of" in said:
             return "stopped at the cap"
         if status == 0:
@@ -131,6 +157,11 @@ class Soak:
         return list(map(json.loads, path.read_bytes().split(b"\n")[:-1])) if path.exists() else []
 
 
+def _one_reply(model: str) -> float:
+    tokens = LATE_TOKENS if LATE in model else 3 * MAX_TOKENS if OVERRUNS in model else 0
+    return tokens * PRICE_OUT / 1e6
+
+
 def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
@@ -168,6 +199,7 @@ def main() -> int:
     faults, paid_twice = Counter(ledger["faults"]), ledger["paid twice"]
     most = max(soak.shares_of_cap)
     report("kills", f"{soak.kills.total():,} {dict(soak.kills)}")
+    report("stops for a blocked account", str(soak.blocks))
     report("batches", f"{ledger['batches']:,}")
     report(
         "requests, and those with a fault",

@@ -23,6 +23,8 @@ MAX_TOKENS = 200
 PRICE_IN, PRICE_OUT = 1.0, 10.0  # dollars per million tokens
 OVERRUNS = "overruns"
 """A model with this in its name thinks for up to three times its cap."""
+LATE, LATE_FROM, LATE_TOKENS = "late", 300, 20_000
+"""One with this in its name keeps to its cap at first, and from that row on thinks at length."""
 
 FAULTS = {
     "500": 3,
@@ -36,6 +38,7 @@ FAULTS = {
     "no counts": 1,
     "hang": 0.2,
     "outage": 0.2,
+    "account blocked": 0.1,
     "none": 80,
 }
 FATES = {"firewall": 7, "too dear": 57, "too large": 107, "flagged": 207}  # rows that never pass
@@ -81,7 +84,7 @@ class Provider:
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         body = await request.json()
         self._asked[body["model"]].append(str(_row(body)))
-        fault = self._fault(request.host)
+        fault = self._fault(request.host, body["model"])
         if refusal := _refusal(fault, _row(body)):
             return web.json_response(refusal[1], status=refusal[0])
         if fault == "reset before billing":
@@ -136,11 +139,12 @@ class Provider:
             self._answered_in_batches[body["model"], key] += 1
         return {"custom_id": key, "response": {"status_code": outcome[0], "body": outcome[1]}}
 
-    def _fault(self, host: str) -> str:
+    def _fault(self, host: str, model: str) -> str:
         [fault] = self._draw.choices(list(FAULTS), list(FAULTS.values()))
-        if fault == "outage":
-            self._away_until[host] = time.monotonic() + 0.3
-        fault = "outage" if time.monotonic() < self._away_until[host] else fault
+        for lasting, where in (("outage", host), ("account blocked", model)):
+            if fault == lasting:
+                self._away_until[where] = time.monotonic() + 0.3
+            fault = lasting if time.monotonic() < self._away_until[where] else fault
         self._faults[fault] += 1
         return fault
 
@@ -150,8 +154,12 @@ class Provider:
         tokens_in = sum(len(message["content"]) for message in body["messages"]) // 4
         most = MAX_TOKENS * (3 if OVERRUNS in body["model"] else 1)
         tokens_out = self._draw.randint(MAX_TOKENS // 2, most)
+        if LATE in body["model"] and _row(body) >= LATE_FROM:
+            tokens_out = LATE_TOKENS
+        elif OVERRUNS not in body["model"]:
+            tokens_out = min(tokens_out, body["max_tokens"])
         self._bills[body["model"]] += (tokens_in * PRICE_IN + tokens_out * PRICE_OUT) / 1e6
-        verdict = "[[A]]" if prompt.index("GOOD") < prompt.index("BAD") else "[[B]]"
+        verdict = "[[A]]" if prompt.find("GOOD") < prompt.find("BAD") else "[[B]]"
         # A part of this text has the wrong verdict.
         text = f"Not {'[[B]]' if 'A' in verdict else '[[A]]'}. My verdict: {verdict}"
         choice = {"index": 0, "message": {"content": text}, "finish_reason": "stop"}
@@ -194,13 +202,17 @@ async def _stream(request: web.Request, reply: Json, fault: str) -> web.StreamRe
 
 
 def _row(body: Json) -> int:
-    return int(re.findall(r"Question (\d+)", body["messages"][-1]["content"])[0])
+    """The engine's test of whether the account is blocked belongs to no row."""
+    found = re.search(r"Question (\d+)", body["messages"][-1]["content"])
+    return int(found[1]) if found else -1
 
 
 def _refusal(fault: str, row: int) -> tuple[int, Json] | None:
     """The replies that cost nothing."""
     if fault == "outage":
         return 503, _error("no healthy upstream")
+    if fault == "account blocked":
+        return 400, _error("This request cannot be served.", code="cyber_policy")
     if row == FATES["firewall"]:
         return 403, _error("Blocked")
     if row == FATES["too dear"]:
@@ -208,7 +220,7 @@ def _refusal(fault: str, row: int) -> tuple[int, Json] | None:
     if row == FATES["too large"]:
         return 429, _error("Request too large on tokens per min: Limit 30000, Requested 41000.")
     if row == FATES["flagged"]:
-        return 400, _error("Invalid prompt.", code="invalid_prompt")
+        return 400, _error("Invalid prompt: it was flagged.", code="invalid_prompt")
     if fault == "error in a 200":
         return 200, _error("the upstream failed", code="502")
     return (int(fault), _error("try again")) if fault.isdecimal() else None

@@ -53,7 +53,7 @@ _SAFETY_CODE = _any_of(
 )
 _SAFETY_WORDS = _any_of(
     "content[ _](filter|management policy|policy|moderation)|usage polic(y|ies)",
-    "requires moderation|(was|been|is) flagged|prohibited[ _]content|inappropriate content",
+    "requires moderation|flagged|prohibited[ _]content|inappropriate content",
     "content exists risk|considered high risk|for safety reasons|safety (system|filter|polic)",
     "violates (\\w+ )?(usage|content|safety) guidelines|unsafe content|responsible ai",
     "(in|out)put (new_)?sensitive|limited access to this content",

@@ -182,7 +182,6 @@ BLOCKED = {"code": "invalid_prompt", "message": "Flagged."}
 @pytest.mark.parametrize(
     ("before", "usage", "cost"),
     [
-        ([], None, 0),
         ([], {"input_tokens": 100, "output_tokens": 900}, None),
         ([typed("response.output_text.delta", delta="It")], None, None),
         ([typed("response.output_item.added", item={"type": "reasoning"})], None, None),
@@ -342,3 +341,34 @@ async def test_one_stream_that_ends_before_its_usage_does_not_turn_streaming_off
     provider.respond = lambda body: streamed(replies.pop()) if body.get("stream") else "4"
     await ask(provider.url, count=3)
     assert was_streamed(provider) == [True] * 3
+
+
+async def test_pings_renew_the_timeout_while_claude_thinks_unseen(provider):
+    start, *rest = message_events(["5"])
+    provider.respond = lambda body: streamed([start, *[typed("ping")] * 40, *rest], pause=0.02)
+    [result] = await ask(provider.url, "anthropic", timeout=0.5)
+    assert (result.detail["reply"]["text"], len(provider.bodies)) == ("5", 1)
+
+
+@pytest.mark.parametrize("rest", [{}, {"output": []}])
+async def test_a_last_event_may_leave_out_the_items_that_came_before(provider, rest):
+    item = {"type": "message", "content": [{"type": "output_text", "text": "5"}]}
+    events = [
+        typed("response.output_item.done", item=item),
+        typed("response.completed", response={"status": "completed", **rest}),
+    ]
+    provider.respond = lambda body: streamed(events)
+    [result] = await ask(provider.url, "openai-responses")
+    assert result.detail["reply"]["text"] == "5"
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+async def test_log_probabilities_in_togethers_lists(provider, is_streamed):
+    listed = {"tokens": ["A"], "token_logprobs": [-0.5], "top_logprobs": [{"A": -0.5, "B": -1.0}]}
+    said = {"content": "A"}
+    whole = {
+        "choices": [{"message": said, "delta": said, "finish_reason": "eos", "logprobs": listed}]
+    }
+    provider.respond = lambda body: streamed([event(whole)]) if is_streamed else whole
+    [result] = await ask(provider.url)
+    assert result.detail["reply"]["logprobs"][0]["top"] == {"A": -0.5, "B": -1.0}

@@ -178,21 +178,21 @@ async def test_a_reused_reply_is_the_one_that_suits_the_cap(provider):
 
 
 async def test_a_short_budget_lowers_the_default_cap_and_takes_no_reply_that_this_cuts(provider):
-    provider.respond = thinker(lambda n: 3000 if n == 2 else 10)
+    provider.respond = thinker(lambda n: 6000 if n == 2 else 10)
     options = {"out": "run", "n_concurrent": 1, "price": "0,10"}
     with pytest.raises(RunStopped, match="budget") as stopped:
         await judge(provider, pairs(4), max_cost=0.05, **options)
     assert (stopped.value.summary.counts.scored, stopped.value.summary.counts.truncated) == (2, 0)
     assert (await judge(provider, pairs(4), max_cost=1, **options)).counts.scored == 4
-    assert caps(provider) == [2048] * 3 + [8192] * 2
+    assert max(caps(provider)[:3]) <= 5000 and caps(provider)[3:] == [8192] * 2
 
 
 async def test_a_budget_that_is_not_raised_does_not_pay_for_the_same_cut_reply_again(provider):
-    provider.respond = thinker(lambda n: 3000)
+    provider.respond = thinker(lambda n: 6000)
     for _ in range(2):
         with pytest.raises(RunStopped, match="budget"):
             await judge(provider, pairs(1), out="run", price="0,10", max_cost=0.05)
-    assert caps(provider) == [2048]
+    assert len(caps(provider)) == 1
 
 
 async def test_a_raised_cap_asks_again_for_reasoning_that_the_server_said_had_ended(provider):

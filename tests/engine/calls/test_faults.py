@@ -101,7 +101,7 @@ async def test_one_bad_item_fails_alone_after_bounded_retries(provider):
     provider.respond = lambda b: failure(500) if "Question 3?" in user_text(b) else longer_wins(b)
     summary = await judge(provider, pairs(10), max_retries=2)
     assert (summary.counts.scored, summary.counts.error, len(provider.bodies)) == (9, 1, 12)
-    assert summary.metrics["accuracy"].value == pytest.approx(0.9)
+    assert (summary.metrics["accuracy"].value, summary.unscored) == (1, 1)
     assert summary.reference_metrics["accuracy"].value == pytest.approx(0.95)
 
 
@@ -287,3 +287,11 @@ async def test_a_refusal_that_asks_for_a_higher_limit_cuts_off_that_row_alone(pr
     summary = await judge(provider, pairs(5), n_concurrent=1)
     assert (summary.counts.truncated, summary.counts.scored) == (1, 4)
     assert {body["max_tokens"] for body in provider.bodies} == {8192}
+
+
+async def test_a_refused_preference_is_known_in_any_case(provider):
+    provider.respond = lambda body: (
+        failure(400, "Temperature is not enabled") if "temperature" in body else "[[A]]"
+    )
+    assert (await judge(provider, pairs(2))).counts.scored == 2
+    assert provider.headers[0]["accept-encoding"] == "identity"

@@ -78,12 +78,12 @@ def test_reservations_lost_to_a_kill_stay_spent(provider):
     command = judge_command(provider, *PRICE_FLAGS, "--max-cost", 0.505, "--n-concurrent", 4)
     provider.respond = lambda body: anyio.sleep(120) if len(provider.bodies) > 4 else "[[A]]"
     process = start_engine(*command)
-    wait_until(lambda: len(provider.bodies) == 8)
+    wait_until(lambda: len(provider.bodies) == 5)
     process.kill()
     process.communicate()
     provider.respond = lambda body: "[[A]]"
     assert in_process(*command).returncode == 3
-    assert len(provider.bodies) == 4 + 4 + 22
+    assert len(provider.bodies) == 4 + 1 + 40
 
 
 async def test_a_budget_needs_a_price(provider):
@@ -183,14 +183,14 @@ async def test_a_slow_reader_gets_every_paid_result_before_the_stop(provider):
             async for _ in results:
                 read += 1
                 await anyio.sleep(0.05)
-    assert read == len(provider.bodies) == 16
+    assert read == len(provider.bodies) == 19
 
 
 def test_one_benchmark_obeys_the_budget_in_engine_toml(provider):
     write_jsonl("pairs.jsonl", pairs(10))
     Path("engine.toml").write_text("max_cost = 0.075")
     assert in_process(*judge_command(provider, *PRICE_FLAGS)).returncode == 3
-    assert len(provider.bodies) == 3
+    assert len(provider.bodies) == 6
     assert in_process(*judge_command(provider, *PRICE_FLAGS, "--max-cost", 1)).returncode == 0
 
 

@@ -165,7 +165,7 @@ async def test_a_stream_that_is_blocked_part_of_the_way_counts_against_the_cap(p
     events = [chunk({"content": "At"}), event({"error": {"code": "content_filter"}})]
     provider.respond = lambda body: streamed(events)
     with pytest.raises(RunStopped, match="budget") as stopped:
-        await judge(provider, pairs(9), price="0,1000", max_tokens=2000, max_cost=5)
+        await judge(provider, pairs(9), price="0,1000", max_tokens=2000, max_cost=4.1)
     assert stopped.value.summary.counts.unreadable == len(provider.bodies) == 2
 
 

@@ -47,11 +47,11 @@ def test_a_refusal_says_how_to_write_the_model(provider, model, status, advice):
 )
 def test_a_secret_among_extra_fields_reaches_no_file(provider, fields):
     provider.respond = lambda body: (
-        failure(400, f"Bad: {body}") if len(provider.bodies) == 3 else longer_wins(body)
+        failure(400, f"Bad: {fields}") if len(provider.bodies) == 3 else longer_wins(body)
     )
     extra = ["--extra-body", json.dumps(fields), "--n-concurrent", 1, "--out", "run"]
     ended = run(provider, "openai/m", *extra)
     assert in_process("rescore", "run").returncode == ended.returncode == 3
-    written = [file.read_bytes() for file in Path("run").iterdir()]
+    written = [file.read_bytes() for file in Path("run").rglob("*.json*")]
     assert SECRET in str(provider.bodies)
     assert SECRET not in f"{written}{ended.stdout}{ended.stderr}"

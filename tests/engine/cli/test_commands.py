@@ -57,7 +57,7 @@ def test_one_budget_covers_a_whole_sweep_across_tries(provider):
     )
     for _ in range(2):
         assert in_process("run").returncode == 3
-        assert len(provider.bodies) == 46
+        assert len(provider.bodies) == 49
 
 
 def test_a_bad_later_run_stops_the_sweep_before_any_request(provider):

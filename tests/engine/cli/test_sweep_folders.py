@@ -29,7 +29,7 @@ def sweep(provider):
     return run
 
 
-MODELS = '[run.matrix]\nmodel = ["a", "b"]'
+MODELS = '[run.matrix]\nmodel = ["gpt-a", "gpt-b"]'
 
 
 @pytest.mark.parametrize("first", ["", "max_tokens = 100\n"])
@@ -43,7 +43,7 @@ def test_a_raised_cap_goes_on_in_the_same_folders(sweep, first):
 
 @pytest.mark.parametrize("out", ["", 'out = "mine"\n'])
 def test_caps_in_a_matrix_each_keep_a_folder(sweep, out):
-    matrix = f'model = "a"\n{out}[run.matrix]\nmax_tokens = '
+    matrix = f'model = "gpt-a"\n{out}[run.matrix]\nmax_tokens = '
     assert len(sweep(f"{matrix}[100, 200]")) == 8
     assert sweep(f"{matrix}[100, 400]") == [400] * 4
     assert sweep(f"{matrix}[100, 400, 800]") == [800] * 4
@@ -51,12 +51,14 @@ def test_caps_in_a_matrix_each_keep_a_folder(sweep, out):
 
 
 def test_another_option_has_a_folder_of_its_own(sweep):
-    sweep('model = "a"\nmax_tokens = 200')
-    assert sweep('model = "a"\nmax_tokens = 400\ntemperature = 0.5') == [400] * 4
+    sweep('model = "gpt-a"\nmax_tokens = 200')
+    assert sweep('model = "gpt-a"\nmax_tokens = 400\ntemperature = 0.5') == [400] * 4
 
 
 def test_runs_that_differ_only_in_their_cap_have_a_folder_each(sweep, provider):
     second = f'benchmark = "rewardbench-gen"\ndataset = "pairs.jsonl"\nbase_url = "{provider.url}"'
-    both = f'model = "a"\nmax_tokens = 100\n[[run]]\n{second}\nmodel = "a"\nmax_tokens = 200'
+    both = (
+        f'model = "gpt-a"\nmax_tokens = 100\n[[run]]\n{second}\nmodel = "gpt-a"\nmax_tokens = 200'
+    )
     assert sweep(both) == [100] * 4 + [200] * 4
     assert sweep(both) == []

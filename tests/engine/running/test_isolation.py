@@ -200,7 +200,7 @@ def test_a_bug_shows_its_traceback_and_the_other_runs_go_on(provider, capsys):
 def test_more_runs_than_descriptors_finish_and_repeat_for_nothing(provider):
     write_jsonl("pairs.jsonl", pairs(1))
     Path("engine.toml").write_text(
-        'max_cost = 100\n[[run]]\nbenchmark = "rewardbench-gen"\nmodel = "openai/m"\n'
+        'max_cost = 100\n[[run]]\nbenchmark = "rewardbench-gen"\nmodel = "openai/m"\nout = "r"\n'
         f'dataset = "pairs.jsonl"\nbase_url = "{provider.url}"\nprice = "1,1"\n'
         f"[run.matrix]\nseed = {list(range(260))}\n"
     )

@@ -6,9 +6,9 @@ from pathlib import Path
 import anyio
 import pytest
 
-from checkers import IFEval, Judge
+from checkers import Generate, IFEval, Judge
 from engine import ChatBenchmark, Completion, Engine, InputError, Item, Message, Outcome, Scores
-from tests.support import engine, in_process, pairs, read_jsonl, write_jsonl
+from tests.support import in_process, pairs, read_jsonl, write_jsonl
 from tests.support.judging import judge, judge_command
 from tests.support.provider import completion, user_text
 
@@ -169,40 +169,38 @@ async def test_an_unknown_marker_gets_a_note_and_naming_it_costs_nothing(provide
         await ifeval(**options, reasoning_end=" ")
 
 
+async def answers(provider, *prompts, n_concurrent):
+    """What `generate` takes for the answer in each reply."""
+    rows = [{"id": n, "prompt": prompt} for n, prompt in enumerate(prompts)]
+    await Engine(n_concurrent).run(Generate(dataset=rows, **asking(provider)), "run")
+    return {
+        each["id"]: each["detail"]["response"]
+        for each in read_jsonl("run/results.jsonl")
+        if each["detail"]
+    }
+
+
 @pytest.mark.parametrize("n_concurrent", [1, 8])
-@pytest.mark.parametrize(
-    ("whole", "status"), [("Hm.</think>Calm.", "truncated"), ("Calm.", "scored")]
-)
+@pytest.mark.parametrize(("whole", "answer"), [("Hm.</think>Calm.", ""), ("Calm.", "I must so")])
 @pytest.mark.virtual_time
 async def test_a_cut_reply_is_reasoning_if_later_ones_show_that_the_template_opens_it(
-    provider, n_concurrent, whole, status
+    provider, n_concurrent, whole, answer
 ):
     async def respond(body):
         if user_text(body) == "Cut.":
-            return completion("I must use no comma so", "length")
+            return completion("I must so", "length")
         await anyio.sleep(0.1)
         return whole
 
     provider.respond = respond
-    rows = write_jsonl("prompts.jsonl", no_commas("Cut.", "Whole."))
-    await ifeval(dataset=rows, n_concurrent=n_concurrent, **asking(provider))
-    results = {result["id"]: result for result in read_jsonl("run/results.jsonl")}
-    assert (results["0"]["status"], results["0"]["score"]) == (status, status == "scored")
-    assert results["1"]["score"] == 1
-    if n_concurrent == 1:
-        assert "0 result(s) changed" in engine("rescore", "run").stderr
+    found = await answers(provider, "Cut.", "Whole.", n_concurrent=n_concurrent)
+    assert found == {"0": answer, "1": "Calm."}
 
 
-async def test_cut_replies_that_came_before_the_evidence_get_a_note_until_they_are_rescored(
-    provider,
-):
-    replies = ["Hm.</think>Calm."] * 2 + [completion("I must use no comma so", "length"), "Calm."]
+async def test_cut_replies_that_came_before_the_evidence_are_read_again(provider):
+    replies = ["Hm.</think>Calm."] * 2 + [completion("I must so", "length"), "Calm."]
     provider.respond = lambda body: replies.pop()
-    rows = write_jsonl("prompts.jsonl", no_commas("A.", "B.", "C.", "D."))
-    summary = await ifeval(dataset=rows, n_concurrent=1, **asking(provider))
-    assert any("engine rescore" in note for note in summary.notes)
-    rescored = engine("rescore", "run").stdout
-    assert ("1 truncated" in rescored, "engine rescore" in rescored) == (True, False)
+    assert (await answers(provider, "A.", "B.", "C.", "D.", n_concurrent=1))["1"] == ""
 
 
 async def test_a_file_in_which_some_reasoning_never_ends_gets_a_note():
@@ -289,7 +287,7 @@ def test_the_command_stops_early_when_most_replies_are_of_no_use(provider, finis
     assert all(words in done.stderr for words in (advice, "--allow-truncated"))
     assert "Repeat the same" not in done.stderr
     assert len(read_jsonl("run/calls.jsonl")) == len(provider.bodies) < 30
-    assert in_process(*command, "--allow-truncated").returncode == 0
+    assert in_process(*command, "--allow-truncated").returncode == 3 * (finish == "stop")
     assert len(provider.bodies) == 100
 
 
