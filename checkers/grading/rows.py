@@ -86,8 +86,8 @@ def with_prompt_from(fields: Fields, names: Sequence[str]) -> Fields:
     """The row with one of these columns as its `prompt`, unless it has a question already."""
     if any(is_given(fields.get(name)) for name in ("prompt", "question")):
         return fields
-    found = next(filter(is_given, map(fields.get, names)), None)
-    return fields if found is None else {**fields, "prompt": found}
+    found = values_in(fields, names)
+    return {**fields, "prompt": next(filter(is_given, found), found[0])} if found else fields
 
 
 def first_in(row: Row[Any], fields: Fields, names: Sequence[str]) -> Any:

@@ -49,11 +49,11 @@ _LEAD_IN = re.compile(
 )
 _IN_WORDS = re.compile(r"\s*([^\W\d_]+(?:[ ,-]+[^\W\d_]+){0,2}|\([A-Z]\))[.!]?[ \t]*(?:</|\n|\Z)")
 _SUM = re.compile(r"[-+*/x×÷\d\s.,$()]+=(?P<total>[^=]+)")
-_SPACED_NUMBER = re.compile(r"-?\d{1,3}(?: \d{3})+(?:\.\d+)?")
 
 
 def answer_in(text: str, *, in_words: bool = False) -> str | None:
     """With `in_words`, an answer may also be a few words, such as a name."""
+    text = text.replace("\N{NO-BREAK SPACE}", " ")
     if marked := marked_answer(text, in_words=in_words):
         return marked
     if in_words and (words := _IN_WORDS.fullmatch(text[:_WINDOW].strip())):
@@ -132,7 +132,7 @@ def _trimmed(run: str) -> str:
         run = run.rstrip("!")  # outside a box or dollars, it is hardly ever a factorial
     if worked_out := _SUM.fullmatch(run):
         run = worked_out["total"].strip()
-    return run.replace(" ", "") if _SPACED_NUMBER.fullmatch(run) else run.strip("$") and run
+    return run if run.strip("$") else ""
 
 
 def _length_of(pattern: re.Pattern[str], text: str) -> int:

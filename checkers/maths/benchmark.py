@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from functools import cached_property
 from importlib import import_module
 from typing import Annotated, Any, cast
@@ -26,6 +26,7 @@ from engine.api.records import Item, Outcome, Result, Scores
 from engine.datasets.rows import Data, Row
 from engine.errors import ItemError, OverLimit
 from engine.scheduling.processes import Packed, open_process_pool
+from engine.scheduling.worker import NoProcess
 
 log = logging.getLogger("engine")
 
@@ -140,9 +141,12 @@ class Math(JudgedGrader, kw_only=True, frozen=True):
         async def can_parse(gold: str | None) -> bool:
             if gold is None or plain.is_plain(gold):
                 return True
-            with suppress(ItemError):
+            try:
                 return not excess_of(gold) and await pool.call_within(parse, (gold,), limit)
-            return False
+            except ItemError:
+                return False
+            except NoProcess:  # grading will find out
+                return True
 
         parse, limit, is_sound = Packed(self._symbolic.is_parsed), self.time_limit, True
         async with open_process_pool() as pool, aclosing(cast("AsyncGenerator[Any]", items)):

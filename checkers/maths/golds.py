@@ -1,5 +1,6 @@
 """Reads the gold answer of a row of GSM8K, MATH, AIME or a trainer's data."""
 
+import re
 from decimal import Decimal
 from typing import Any
 
@@ -15,6 +16,9 @@ _ANSWERS = (
 _SOLUTIONS = ("solution", "Solution")
 COLUMNS = (*_ANSWERS, *_SOLUTIONS, "label")
 
+_NO_VALUE = re.compile(r"nan|null|n/a|#[A-Z/0]+[!?]?", re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"-?[\d. ]+,(?!\d{3}$)\d+")
+
 
 def gold_in(row: Row[Any], fields: Fields) -> str:
     value = first_in(row, fields, COLUMNS)
@@ -26,7 +30,14 @@ def gold_in(row: Row[Any], fields: Fields) -> str:
         raise row.error('`answer` must be one text or number; write several roots as "1, 2"')
     if isinstance(value, float):
         return as_whole(f"{Decimal(repr(value)):f}")
-    return marked_answer(text := str(value)) or text.strip()
+    text = str(value).strip()
+    if row.all_text and _NO_VALUE.fullmatch(text):
+        raise Skip("`answer` is blank")
+    if row.all_text and _DECIMAL_COMMA.fullmatch(text):
+        raise row.error(
+            f"`answer` {text} may be a decimal or a list; write a point, or a space after the comma"
+        )
+    return marked_answer(text) or text
 
 
 def has_gold(fields: Fields) -> bool:

@@ -16,7 +16,12 @@ from sympy.parsing import sympy_parser
 from checkers.maths.plain import SURELY_APART, Comparison, value_of
 
 _IN_A_BOX = [LatexExtractionConfig(boxed_match_priority=0)]
-_DELIMITER = re.compile(r"(?<!\\)\\[][()]|(?<!\\right)\.(?=[\s$]*\Z)")
+_AROUND = re.compile(
+    r"(?<!\\)\\[][()]|(?<!\\right)\.(?=[\s$]*\Z)"
+    r"|\A\\text(?:bf)?\{\([A-E]\)[\\ ]*\}(?=.)"  # the letter that contests put before an answer
+    r"|(?<=\d) (?:[cmk]m|ft|in)\^[23]\Z"
+)
+_SCIENTIFIC = re.compile(r"\A(-?[\d.]+)e([-+]?)0*(\d+)\Z")
 _AS_LATEX = str.maketrans(
     {
         "−": "-",
@@ -35,9 +40,11 @@ _AS_LATEX = str.maketrans(
         "√": r"\sqrt ",
         "°": r"^\circ ",
         "\N{NO-BREAK SPACE}": " ",
+        **{chr(code + 0xFEE0): chr(code) for code in range(0x21, 0x7F)},  # the full-width forms
         **dict.fromkeys("€£¥₹", ""),
     }
 )
+_SPACED_NUMBER = re.compile(r"-?\d{1,3}(?:(?:\s|\\,)\d{3})+(?:\.\d+)?")
 _ROOT = re.compile(r"(?:√|(?<!\\)\bsqrt) ?(?:\(([^()]*)\)|(\d+))")
 _LAYOUT = re.compile(
     r"(?<!\\)\$|\\left|\\right|(?<=\\)d(?=frac)"
@@ -74,7 +81,9 @@ def _parsed(latex: str) -> list[Any]:
 
     The whole must parse. By default, Math-Verify would make do with any number inside it.
     """
-    latex = _DELIMITER.sub("", _ROOT.sub(r"\\sqrt{\1\2}", latex)).translate(_AS_LATEX)
+    latex = _SCIENTIFIC.sub(r"\1 \\times 10^{\2\3}", latex)
+    latex = _AROUND.sub("", _ROOT.sub(r"\\sqrt{\1\2}", latex)).translate(_AS_LATEX)
+    latex = re.sub(r"\s|\\,", "", latex) if _SPACED_NUMBER.fullmatch(latex) else latex
     found: list[Any] = parse(
         rf"\boxed{{{latex}}}", _IN_A_BOX, extraction_mode="first_match", parsing_timeout=0
     )

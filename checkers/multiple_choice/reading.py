@@ -11,9 +11,9 @@ _LONGEST_LINE = 1000
 _MARKUP = re.compile(r"\\(?:text|math)\w*\s*\{|\\[][()]|[*$`\"]|(?<!\w)_+|_+(?!\w)")
 _STATEMENT = re.compile(
     r"(?P<box>\\boxed\s*\{|<answer>)"
-    r"|(?P<doubt>\b(?:if|whether|unless|suppose|wrong|incorrect|not)(?: \w+){0,2} )?"
+    r"|(?P<doubt>\b(?:if|whether|unless|suppose|wrong|incorrect|other|not)(?: \w+){0,2} )?"
     r"(?:(?P<answer>answer|(?:correct|best|right|final|my) (?:option|choice|letter))"
-    r"(?:(?:[^.\n]{0,40}?)(?: is| (?:would|should|must) be)\b:?| ?[:=]| *$)"
+    r"(?:(?:[^.\n]{0,40}?)(?: is| (?:would|should|must) be)\b:?| ?[:=]| [-–] | *$)"
     r"|\bI(?: will| would|'ll|'d)? (?:choose|pick|select|go with)\b|答案[是为]?[:：]?)",
     re.IGNORECASE | re.MULTILINE,
 )
@@ -38,14 +38,15 @@ _REFUSAL = re.compile(r"[(\[]?(?:none|neither|either|both)\b", re.IGNORECASE)
 _OPENS_LINE = re.compile(r"^[ #>-]*(?:Option )?[(\[]?([A-Z])(?:[.):\]](?: |$)| *$)", re.MULTILINE)
 _CALLED_RIGHT = re.compile(
     r"(?:(?i:option|choice) \(?|\(|^)([A-Z])\)? is (?:the )?(?:correct|right|best|answer)\b"
-    r"|(?:\bis|\bto|\bmatches) (?:(?:option|choice) \(?|\()([A-Z])\)?\.?\s*\Z",
+    r"|(?:(?:\bis|\bto|\bmatches) (?:(?:option|choice) \(?|\()|(?:Therefore|Thus|So), \(?)"
+    r"([A-Z])\)?\.?\s*\Z",
     re.MULTILINE,
 )
 
 
 def choice_in(text: str, key: Key) -> str | None:
     """The option's letter."""
-    text = _MARKUP.sub("", text)
+    text = _MARKUP.sub("", text).replace("\N{NO-BREAK SPACE}", " ").replace("\r\n", "\n")
     letters = _stated(text, key)
     if letters is None:
         letters = _implied(text.strip(), key)

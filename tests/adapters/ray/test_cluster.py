@@ -473,3 +473,14 @@ def test_code_is_run_in_each_nodes_warm_sandboxes(cluster, kind):
     ran = engine("run", "code", *flags, "--json")
     assert ran.returncode == 0, ran.stderr
     assert json.loads(ran.stdout)["metrics"]["pass@1"]["value"] == 0.25
+
+
+def test_answers_are_checked_within_their_limits_on_the_workers(cluster):
+    responses = [r"\boxed{\sqrt{x^0 + 3}}", r"\boxed{9^{9^{9^{9^{9}}}}}", "3"]
+    write_jsonl("rows.jsonl", [{"prompt": r, "answer": 2, "response": r} for r in responses])
+    Path("rules.py").write_text("def short(response): return len(response) < 2")
+    for words in (["math", "--time-limit", 2], ["check", "--function", "rules.py:short"]):
+        flags = ["--dataset", "rows.jsonl", "--ray-address", cluster.address, "--out", words[0]]
+        ran = engine("run", *words, *flags)
+        assert ran.returncode == 0, ran.stderr
+        assert sorted(r["score"] for r in read_jsonl(f"{words[0]}/results.jsonl")) == [0, 0, 1]

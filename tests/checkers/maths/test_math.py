@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 
@@ -135,3 +136,12 @@ def test_a_judge_is_added_to_a_run_later_and_gets_none_of_the_models_options(pro
 async def test_several_golds_are_refused():
     with pytest.raises(InputError, match="row 1: `answer` must be one text"):
         await run(Math(dataset=[{"prompt": "Q", "answer": [1, 2], "response": "1"}]))
+
+
+async def test_a_tables_gold_is_never_guessed():
+    Path("rows.csv").write_text('problem,answer,response\nQ,#N/A,1\nR,"1,200",1200\n')
+    summary = await run(Math(dataset="rows.csv"))
+    assert (values(summary), summary.skipped) == ({"accuracy": 1}, {"`answer` is blank": 1})
+    Path("rows.csv").write_text("problem;answer;response\nQ;1,5;1.5\n")
+    with pytest.raises(InputError, match="1,5 may be a decimal or a list"):
+        await run(Math(dataset="rows.csv"))

@@ -31,6 +31,8 @@ OPTIONS = ["A cat", "E. coli", "Paris", "42", *"vwxyz"]
         ("The answer is Paris.", "C"),
         ("I would choose option D.", "D"),
         ("Option B is correct.", "B"),
+        ("Answer - B", "B"),
+        ("It is no cat. Therefore, B.", "B"),
         ("B", "B"),
         ("(c)", "C"),
         ("C. Paris\n\nIt is the capital.", "C"),
