@@ -13,7 +13,7 @@ from engine.api.records import ItemHeader
 from engine.calls.control import RunControl
 from engine.calls.members import Member
 from engine.errors import RequestRefused, RunStopped
-from engine.running.windows import SMALLEST_WINDOW, Window
+from engine.running.windows import Window
 from engine.storage.calls import Call
 from engine.storage.folder import Store
 from engine.storage.manifest import Observed
@@ -73,8 +73,8 @@ class ReplyReader:
     ) -> Completion:
         """The reply, with an `answer` and a `finish` that allow for the prompt and the model."""
         self._seen += 1
-        if reply.usage.input_tokens >= SMALLEST_WINDOW:
-            self._refuse_cut_prompt(request, reply.usage.input_tokens, item)
+        if cut := self._window.was_cut(request, reply.usage.input_tokens, item):
+            raise self._refusal_of(cut, reply.usage.input_tokens)
         if reply.blocked:
             self._note("blocked", f"had requests refused by a filter: {reply.blocked}")
         if reply.dropped:
@@ -178,11 +178,10 @@ class ReplyReader:
         else:
             self._store.save_manifest()
 
-    def _refuse_cut_prompt(self, request: ChatRequest, tokens: int, item: ItemHeader) -> None:
-        if cut := self._window.was_cut(request, tokens, item):
-            self._store.save_manifest()
-            self._retract(cut[:-1], finding := _CUT_PROMPT.format(tokens=tokens))
-            raise RequestRefused(f"{self._member.name} {finding}")
+    def _refusal_of(self, cut: list[ItemHeader], tokens: int) -> RequestRefused:
+        self._retract(cut[:-1], finding := _CUT_PROMPT.format(tokens=tokens))
+        self._store.save_manifest()
+        return RequestRefused(f"{self._member.name} {finding}")
 
     def _check_for_reasoning(self, request: ChatRequest, answer: str) -> None:
         if "reasoning" in self._observed.notes or not reasoning.sign_of_reasoning(answer):

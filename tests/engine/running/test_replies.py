@@ -253,9 +253,11 @@ async def test_prompts_that_a_server_cuts_are_errors(provider, prompts, window, 
     assert summary.counts.error == is_cut * len(rows)
 
 
-@pytest.mark.parametrize("words", [(10, 3000), (10, 1200)])
-async def test_a_count_that_every_prompt_gets_is_no_sign_of_a_cut(provider, words):
-    usage = {"prompt_tokens": 1000, "completion_tokens": 5}
+@pytest.mark.parametrize(
+    ("tokens", "words"), [(1000, (10, 3000)), (1000, (600, 900)), (600, (300, 3000))]
+)
+async def test_a_count_that_every_prompt_gets_is_no_sign_of_a_cut(provider, tokens, words):
+    usage = {"prompt_tokens": tokens, "completion_tokens": 5}
     provider.respond = lambda body: completion("[[A]]", usage=usage)
     rows = [{**row, "prompt": "word " * words[row["id"] % 2]} for row in pairs(30)]
     summary = await judge(provider, rows, n_concurrent=1)
