@@ -57,6 +57,7 @@ def needs_of_workers(context: Context) -> Needs:
     return replace(
         needs,
         chat=[member.name for member in members if member.local and member.endpoint != "own"],
+        own_options={},
         responder=None,
         reward=needs.reward if is_loaded else None,
     )

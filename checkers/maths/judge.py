@@ -1,6 +1,6 @@
 """A judge that hears the answers which the rule rejects."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from checkers.conversations.messages import as_text
 from checkers.grading.benchmark import Grader
 from engine.api import options
-from engine.api.benchmark import Needs
+from engine.api.benchmark import Needs, Responder
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.models import ChatModel, Message
 from engine.api.options import Count, Option
@@ -17,7 +17,7 @@ from engine.api.ports import Ports
 from engine.errors import InputError
 
 _PREFIX = "judge_"
-_OWN = ("max_tokens", "reasoning_effort")
+_OWN = ("base_url", "max_tokens", "reasoning_effort", "extra_body", "price")
 _SHARED = ("seed", "timeout", "max_retries", "wait_for_server", "batch", "trust_remote_code")
 _QUESTION = """\
 Here are a problem and two final answers to it. Do not solve it. Decide only whether the two \
@@ -50,8 +50,21 @@ class JudgedGrader(Grader[str], kw_only=True, frozen=True):
             value_name="MODEL",
         ),
     ] = None
+    judge_base_url: Annotated[str | None, Option("The judge's server.", "input")] = None
     judge_max_tokens: Annotated[Count | None, Option("Its token limit.", "scoring")] = None
     judge_reasoning_effort: Annotated[str | None, Option("Its reasoning effort.", "scoring")] = None
+    judge_extra_body: Annotated[
+        str | Mapping[str, Any] | None,
+        Option(
+            "More fields for its requests, as JSON.",
+            "scoring",
+            written=str | dict[str, Any] | None,
+            value_name="JSON",
+        ),
+    ] = None
+    judge_price: Annotated[
+        str | tuple[float, ...] | None, Option("Its IN,OUT.", "operation", value_name="IN,OUT")
+    ] = None
 
     command_line = replace(Grader.command_line, sections={"a judge": ["judge*"]})
 
@@ -61,7 +74,8 @@ class JudgedGrader(Grader[str], kw_only=True, frozen=True):
             for name in self._judges_own:
                 raise InputError(f"`{_PREFIX}{name}` is for the model in `judge`; name one")
             return needs
-        return replace(needs, chat=[*needs.chat, self.judge])
+        own = {len(needs.chat): Responder(self._judge, _PREFIX)}
+        return replace(needs, chat=[*needs.chat, self.judge], own_options=own)
 
     async def _hear(
         self, prompt: Sequence[Message], gold: str, answer: str, ports: Ports

@@ -48,6 +48,8 @@ class Needs(Struct, frozen=True, kw_only=True):
     """The ports that `evaluate` will use, so that all are checked before anything is spent."""
 
     chat: Sequence[str | ChatModel] = ()
+    own_options: Mapping[int, Responder] = {}
+    """By their numbers, those in `chat` that take options of their own, and none of the run's."""
     responder: Responder | None = None
     """Its number in `Ports.complete` is the one after those of `chat`."""
     reward: str | RewardModel | None = None

@@ -13,7 +13,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from engine import plugins
-from engine.api.benchmark import Needs
+from engine.api.benchmark import Needs, Responder
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.extra_body import merged, read_extra_body
 from engine.api.models import ChatModel, ModelSpec, Provider, RewardModel
@@ -94,7 +94,8 @@ class Member(Struct, kw_only=True):
     """The list prices of its provider's other models, one of which may answer in its place."""
     costs: ReplyCosts = field(default_factory=ReplyCosts)
     prefix: str = ""
-    """If it is a responder, the start of the names of its options."""
+    """If it has options of its own, the start of their names."""
+    is_responder: bool = False
     extra_body: Mapping[str, Any] = {}
     variant: str = ""
     """A digest of `extra_body`, if there is one. It is part of the key of each call."""
@@ -143,11 +144,15 @@ def resolve_chat(
     benchmark: ChatBenchmark, needs: Needs, providers: Providers, gpus: GpuShare
 ) -> list[Member]:
     """This imports adapters, so call it off the event loop."""
-    members = [_member(wanted, benchmark, needs, providers, gpus) for wanted in needs.chat]
+    members = [
+        _with_own_options(needs.own_options[number], providers, gpus)
+        if number in needs.own_options
+        else _member(wanted, benchmark, needs, providers, gpus)
+        for number, wanted in enumerate(needs.chat)
+    ]
     if needs.responder:
-        own = needs.responder.options
-        members.append(_member(own.members[0], own, own.needs(), providers, gpus))
-        members[-1].prefix = needs.responder.prefix
+        members.append(_with_own_options(needs.responder, providers, gpus))
+        members[-1].is_responder = True
     named = {member.provider for member in members if member.options is benchmark}
     if benchmark.base_url and len(named) > 1:
         raise InputError(
@@ -160,6 +165,12 @@ def resolve_chat(
         members.append(_reward_server(server, needs, providers, gpus))
     _refuse_namesakes_in_batches(members)
     return members
+
+
+def _with_own_options(own: Responder, providers: Providers, gpus: GpuShare) -> Member:
+    member = _member(own.options.members[0], own.options, own.options.needs(), providers, gpus)
+    member.prefix = own.prefix
+    return member
 
 
 def _refuse_namesakes_in_batches(members: list[Member]) -> None:

@@ -165,7 +165,7 @@ class _Sharing:
 
 def _is_shared(member: Member) -> bool:
     """Two of a caller's own objects may have one name, and so share nothing."""
-    return bool(member.prefix) and not member.own
+    return member.is_responder and not member.own
 
 
 def _shared_key(key: str, endpoint: str, seed: object) -> str:

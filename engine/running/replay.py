@@ -163,7 +163,7 @@ def _plan_of(manifest: Manifest, resources: Resources, code: Sequence[str]) -> P
     benchmark = _rebuilt(manifest, code)
     needs, members = benchmark.needs(), []
     for number, name in enumerate(manifest.models):
-        own = needs.responder if number == len(needs.chat) else None
+        own = needs.responder if number == len(needs.chat) else needs.own_options.get(number)
         member = Member(
             name=name, endpoint="", options=own.options if own else chat_options(benchmark)
         )

@@ -3,6 +3,7 @@
 import platform
 import re
 from importlib.metadata import version
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -93,7 +94,7 @@ class Manifest(Struct, kw_only=True):
                     f"{folder} holds a run whose `{name}` is {change}; "
                     "use another --out, or the same options"
                 )
-        if self.variants != earlier.variants:
+        if any(a != b for a, b in zip_longest(self.variants, earlier.variants, fillvalue="")):
             raise InputError(
                 f"{folder} holds a run with another `extra_body`, its own or its provider's; "
                 "use another --out, or the same fields"

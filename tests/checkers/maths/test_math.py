@@ -121,15 +121,12 @@ def test_a_judge_is_added_to_a_run_later_and_gets_none_of_the_models_options(pro
     provider.respond = lambda body: "Verdict: yes" if "first_answer" in user_text(body) else "13"
     write_jsonl("rows.jsonl", [{"problem": "Q", "answer": "12"}])
     command = ["run", "math", "--dataset", "rows.jsonl", "--out", "run", "--model", "openai/m"]
-    command += ["--base-url", provider.url, "--top-p", "0.5"]
+    command += ["--base-url", provider.url, "--extra-body", '{"top_k": 5}']
     assert in_process(*command).returncode == 0
     assert "the answer is 13; the gold is 12" in in_process("show", "run").stdout
-    judged = in_process(*command, "--judge", "openai/j")
+    judged = in_process(*command, "--judge", "openai/j", "--judge-base-url", provider.url)
     assert "accuracy_by_rule" in judged.stdout, judged.stderr
-    assert [(b["model"], b.get("top_p")) for b in provider.bodies] == [
-        ("m", 0.5),
-        *[("j", None)] * 2,
-    ]
+    assert [(b["model"], b.get("top_k")) for b in provider.bodies] == [("m", 5), *[("j", None)] * 2]
     assert in_process("rescore", "run").returncode == 0
 
 

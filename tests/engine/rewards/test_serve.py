@@ -138,7 +138,7 @@ def test_calls_that_miss_their_deadline_finish_and_are_charged_what_they_cost(pr
         return "Rating: [[5]]"
 
     released, provider.respond = threading.Event(), held
-    with serving(provider, top="max_cost = 10") as served:
+    with serving(provider, top="max_cost = 10_000") as served:
         with RewardFunction(served.url, deadline=0.3) as reward:
             for step in range(3):
                 released.clear()
