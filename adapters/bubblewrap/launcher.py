@@ -23,6 +23,7 @@ from engine.threads import in_thread
 
 _SYSTEM = ("/usr/bin", "/usr/lib", "/usr/lib64", "/bin", "/lib", "/lib64", "/etc/ld.so.cache")
 _PACKAGES = "/packages"
+_SCRATCH = ("/tmp", "/dev/shm")
 _TIME_TO_END = 10.0
 _CHUNK = 2**18
 
@@ -38,7 +39,7 @@ class Bubblewrap:
         python = Path(sys.executable).resolve()
         self.name = f"{python} with NumPy {distribution('numpy').version}"
         options = chain(_isolation(), _scratch(program, spec.disk), _libraries(python), _sealed())
-        self._command = [program, *chain.from_iterable(options), str(python), *ARGUMENTS]
+        self._command = [program, *chain.from_iterable(options), str(_inside(python)), *ARGUMENTS]
 
     async def launch(self) -> Pipe:
         ours, theirs = socket.socketpair()
@@ -118,7 +119,7 @@ def _isolation() -> Iterator[list[str]]:
 def _scratch(program: str, size: int) -> Iterator[list[str]]:
     """Before release 0.7 there is no `--size`, and only the supervisor enforces the limit."""
     has_size = b"--size" in subprocess.run([program, "--help"], capture_output=True).stdout
-    for folder in ("/tmp", "/dev/shm"):
+    for folder in _SCRATCH:
         yield [*["--size", str(size)] * has_size, "--perms", "1777", "--tmpfs", folder]
 
 
@@ -127,13 +128,20 @@ def _libraries(python: Path) -> Iterator[list[str]]:
     own = Path(sys.base_prefix).resolve()
     library = Path(sysconfig.get_path("stdlib")).resolve()
     for path in dict.fromkeys([*map(Path, _SYSTEM), own / "lib", library, python]):
-        yield ["--perms", "0755", "--dir", str(path.parent), "--ro-bind-try", str(path), str(path)]
-    for folder in site.getsitepackages([str(own)]):
-        if Path(folder).is_dir() and Path(folder).is_relative_to(own / "lib"):
-            yield ["--tmpfs", folder, "--remount-ro", folder]
+        yield ["--perms", "0755", "--dir", str(_inside(path).parent)]
+        yield ["--ro-bind-try", str(path), str(_inside(path))]
+    for folder in map(Path, site.getsitepackages([str(own)])):
+        if folder.is_dir() and folder.is_relative_to(own / "lib"):
+            yield ["--tmpfs", str(_inside(folder)), "--remount-ro", str(_inside(folder))]
+    yield ["--setenv", "LD_LIBRARY_PATH", str(_inside(own / "lib"))]
     yield ["--perms", "0755", "--dir", _PACKAGES]
     for name in ("numpy", "numpy.libs"):
         yield ["--ro-bind-try", str(distribution("numpy").locate_file(name)), f"{_PACKAGES}/{name}"]
+
+
+def _inside(path: Path) -> Path:
+    """Where the sandbox has it. A Python that is installed in a scratch folder has to move."""
+    return Path(f"/host{path}") if any(map(path.is_relative_to, _SCRATCH)) else path
 
 
 def _sealed() -> Iterator[list[str]]:

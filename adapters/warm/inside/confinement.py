@@ -103,6 +103,13 @@ def set_private(is_private: bool) -> None:
     _set(_SET_DUMPABLE, not is_private)
 
 
+def file_in_memory() -> int:
+    """Conda's Python has no `os.memfd_create`."""
+    if (file := int(_libc.memfd_create(b"", 1))) < 0:  # 1 closes it on exec
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return file
+
+
 def _set(option: int, value: int, address: int = 0) -> None:
     if _prctl(option, value, address, 0, 0):
         raise OSError(ctypes.get_errno(), f"prctl({option}) failed")

@@ -19,7 +19,13 @@ from contextlib import suppress
 from types import ModuleType
 from typing import NamedTuple
 
-from adapters.warm.inside.confinement import Filter, give_up_root, refuse_the_host, set_private
+from adapters.warm.inside.confinement import (
+    Filter,
+    file_in_memory,
+    give_up_root,
+    refuse_the_host,
+    set_private,
+)
 from adapters.warm.inside.scratch import Scratch
 from adapters.warm.inside.usage import is_idle, processes, usage
 from adapters.warm.inside.wire import ORDER, REPLY
@@ -69,7 +75,7 @@ class Supervisor:
             _fill(header)
             cpu_seconds, idle_seconds, *sizes = ORDER.unpack(header)
             source, examiner, stdin = files = [_received(size) for size in sizes]
-            stdout, stderr = outputs = [os.memfd_create("output") for _ in range(2)]
+            stdout, stderr = outputs = [file_in_memory() for _ in range(2)]
             ends: tuple[_socket.socket, ...] = _socket.socketpair() if sizes[1] else ()
             # The examiner comes first, as the program may use up the processes at once.
             if not (lead := os.fork() if ends else -1):
@@ -257,7 +263,7 @@ def _signal(process: int, number: int) -> None:
 
 def _received(size: int) -> int:
     """A file in memory that holds the next bytes of the input."""
-    file = os.memfd_create("input")
+    file = file_in_memory()
     if size:
         os.ftruncate(file, size)
         with mmap.mmap(file, size) as mapped:
