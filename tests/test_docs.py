@@ -197,6 +197,8 @@ def test_a_guide_can_be_followed(start, page):
     assert blocks(page, "console")
     if "$ curl" in page.read_text():
         need(shutil.which("curl"), "curl is not installed")
+    if "$ engine run code" in page.read_text():
+        need(shutil.which("bwrap"), "install bubblewrap")
     Reader(start, page).follow()
 
 

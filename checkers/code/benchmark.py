@@ -12,10 +12,9 @@ from checkers.code.extraction import code_in, looks_like_code, source_of
 from checkers.code.tasks import Asserts, Calls, Stdin, Task
 from checkers.code.trials import Trial, Ungradable, Verdict, modules
 from checkers.conversations.columns import question_in
-from checkers.conversations.messages import is_given
 from checkers.grading import summary
 from checkers.grading.benchmark import Grader
-from checkers.grading.rows import Case, Fields, Problem
+from checkers.grading.rows import Case, Fields, Problem, with_prompt_from
 from checkers.responses.prompts import name_in, question_of, text_in
 from engine.api.benchmark import CommandLine, Needs
 from engine.api.descriptions import Description
@@ -178,9 +177,7 @@ class Code(Grader[Task], kw_only=True, frozen=True):
 
 def _prompt(row: Row[Any], fields: Fields) -> Sequence[Message]:
     """A row that holds its own response needs none."""
-    statement = next((fields[name] for name in _STATEMENTS if is_given(fields.get(name))), None)
-    if statement and not any(is_given(fields.get(name)) for name in ("prompt", "messages")):
-        fields = {**fields, "prompt": statement}
+    fields = with_prompt_from(fields, _STATEMENTS)
     if not question_in(fields):
         return ()
     *earlier, last = question_of(row, fields)[0]
