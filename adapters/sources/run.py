@@ -11,6 +11,8 @@ from engine.errors import InputError
 from engine.storage.folder import SavedRun
 from engine.storage.kept import INPUTS, KeptInput, KeptReader
 
+_LATER = "later_turns"
+
 
 def read(location: Location) -> Iterator[RawRow]:
     """An item that failed, or was never run, is a row whose `finish` is `failed`."""
@@ -23,7 +25,7 @@ def read(location: Location) -> Iterator[RawRow]:
             iter(run.manifest.subjects if run.manifest.responder else run.manifest.models), None
         )
         for number, result in enumerate(run.results, 1):
-            has_responses |= isinstance(result.detail.get("response"), str)
+            has_responses |= isinstance(result.detail.get("response"), str | list)
             if (
                 has_responses
                 or result.status in ("error", "not_run")
@@ -40,7 +42,9 @@ def read(location: Location) -> Iterator[RawRow]:
 def _row(result: Result, model: str | None, kept: KeptReader[KeptInput]) -> dict[str, Any]:
     detail = result.detail
     if not detail and (line := kept.get(result)) and isinstance(line.data, dict):
-        detail = {name: line.data[name] for name in line.data.keys() & {"prompt", "columns"}}
+        detail = {
+            name: line.data[name] for name in line.data.keys() & {"prompt", "columns", _LATER}
+        }
     prompt, response = detail.get("prompt"), detail.get("response")
     if isinstance(prompt, list) and len(prompt) == 1 and prompt[0].get("role") == "user":
         prompt = prompt[0]["content"]
@@ -54,6 +58,7 @@ def _row(result: Result, model: str | None, kept: KeptReader[KeptInput]) -> dict
         "subset": result.subset,
         "model": model,
         "prompt": prompt,
+        **({_LATER: detail[_LATER]} if detail.get(_LATER) else {}),
         "response": response,
         "finish": "failed" if response is None else result.detail.get("finish", finish),
     }

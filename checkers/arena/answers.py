@@ -15,8 +15,10 @@ from checkers.responses.join import Join
 from checkers.responses.layouts import Response, Saved, read_saved
 from checkers.responses.prompts import (
     ID_COLUMNS,
+    TURN_COLUMNS,
     name_in,
-    question_of,
+    questions_of,
+    script_of,
     system_of,
     text_in,
     wording_of,
@@ -30,7 +32,7 @@ from engine.errors import InputError
 File = str | PathLike[str]
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst")
-_COLUMNS = (*PROMPT_COLUMNS, *ID_COLUMNS, "subset", "category", "group")
+_COLUMNS = (*PROMPT_COLUMNS, *ID_COLUMNS, *TURN_COLUMNS, "subset", "category", "group")
 
 
 def by_name(answers: File | Sequence[File] | Mapping[str, File]) -> dict[str, File]:
@@ -82,6 +84,8 @@ class Prompt(Struct):
     """What it is known by, if `id` is only its row's number."""
     row: Row[Any] | None = None
     """Its row in the file of prompts, for the run to keep."""
+    later: Sequence[str] = ()
+    """The questions of its later turns."""
 
     def shown_for(self, a: str, b: str) -> tuple[list[Message], dict[str, Any]]:
         """What the judge is shown for two models, and the metadata of their pair."""
@@ -104,8 +108,8 @@ class Answers:
     async def read_prompts(self, data: Data, dataset: Dataset, split: str | None) -> None:
         """Read a file of prompts. Only these are then played, in their order and by their ids."""
         async for row in data.rows(dataset, dict[str, Any], split=split, columns=_COLUMNS):
-            turns, fields = question_of(row, row.value)[0], row.value
-            name, wording = name_in(row, fields), _wording(turns, row.origin)
+            turns, later, _ = questions_of(row, fields := row.value)
+            name, wording = name_in(row, fields), _wording(script_of(turns, later), row.origin)
             prompt = Prompt(
                 row.name(name),
                 _without_system(turns),
@@ -115,6 +119,7 @@ class Answers:
                 self._systems[wording],
                 "" if name else wording,
                 row,
+                later,
             )
             self._add(prompt, turns, [name] if name else [], row.origin)
 
@@ -128,8 +133,9 @@ class Answers:
         for model, file in self._files.items():
             async for row in read_saved(data.aside(), file):
                 if turns := row.value.prompt:
-                    variants = found[_wording(turns, row.origin)]
-                    variant = variants.setdefault(system_of(turns), _Found(turns, row.origin))
+                    variants = found[_wording(row.value.script, row.origin)]
+                    first = _Found(turns, row.value.later, row.origin)
+                    variant = variants.setdefault(system_of(turns), first)
                     variant.names.update(filter(None, [row.value.name]))
                     variant.models.add(model)
         for wording, variants in found.items():
@@ -157,7 +163,7 @@ class Answers:
             not names or bool(set.intersection(*names))
         )
         for each in variants[:1] if is_one else variants:
-            prompt = Prompt(wording, _without_system(each.turns), wording)
+            prompt = Prompt(wording, _without_system(each.turns), wording, later=each.later)
             if is_one:
                 prompt.systems = self._systems[wording]
             else:
@@ -170,7 +176,7 @@ class Answers:
     def _add(
         self, prompt: Prompt, turns: Sequence[Message], names: Collection[str], origin: str
     ) -> None:
-        self._join.add_prompt(len(self.prompts), turns, names, origin)
+        self._join.add_prompt(len(self.prompts), script_of(turns, prompt.later), names, origin)
         self.prompts.append(prompt)
 
     async def _of_one_model(self, data: Data, model: str, file: File) -> AsyncIterator[Row[Saved]]:
@@ -182,7 +188,7 @@ class Answers:
                 raise row.error(
                     "has no prompt; give the file of prompts, with their ids, as --dataset"
                 )
-            about = _wording(saved.prompt, row.origin) if saved.prompt else saved.name
+            about = _wording(saved.script, row.origin) if saved.prompt else saved.name
             first = writers[about] = writers.get(about) or saved.model
             if saved.model and saved.model != first:
                 raise row.error(f"answers of {first} and {saved.model} must be in a file each")
@@ -197,6 +203,7 @@ class _Found(Struct):
     """A prompt with one system text, and the ids and the models that the files have for it."""
 
     turns: list[Message]
+    later: Sequence[str]
     origin: str
     names: set[str] = set()
     models: set[str] = set()

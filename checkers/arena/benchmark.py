@@ -8,22 +8,23 @@ from itertools import combinations
 from os import PathLike
 from typing import Annotated, Any, Literal
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from checkers.arena import descriptions, verdicts
 from checkers.arena.answers import Answers, File, Prompt, by_name
+from checkers.arena.pairs import Pair, Sample, challenges, saved_pairs
 from checkers.arena.style import style_of
 from checkers.arena.verdicts import Format, Game, Markers, OneToken
+from checkers.judging.answering import AnsweringPanel
 from checkers.judging.pair_template import PairTemplate
-from checkers.judging.panel import Ballot, Panel, ask_until_majority, why_undecided
+from checkers.judging.panel import Ballot, ask_until_majority, why_undecided
 from checkers.judging.template import system_message
-from checkers.responses.layouts import MISSING, Response
-from checkers.responses.source import Responses
-from engine.api.benchmark import STOPPING_OPTIONS, CommandLine, Needs, Weighting
-from engine.api.descriptions import Description, RunDescription
+from checkers.responses import turns
+from checkers.responses.source import TO_BE_WRITTEN, Responses
+from engine.api.benchmark import STOPPING_OPTIONS, Needs, Weighting
+from engine.api.descriptions import Description, RunDescription, as_text
 from engine.api.models import ChatRequest, Completion, Message
-from engine.api.options import Option
+from engine.api.options import Option, label
 from engine.api.ports import Ports
 from engine.api.records import Item, Outcome, Result, Scores, Summary
 from engine.datasets.rows import Data, Dataset
@@ -37,18 +38,7 @@ Order = tuple[int, int]
 """Which of a pair's answers is shown first, and which second."""
 
 
-class Pair(Struct, frozen=True, omit_defaults=True):
-    """Two models' answers to one prompt. A baseline comes second."""
-
-    prompt: list[Message]
-    models: tuple[str, str]
-    answers: tuple[str, str]
-    cut_off: tuple[str, ...] = ()
-    """The models whose answers reached their token limit. They are judged as they are."""
-    failed: tuple[str, ...] = ()
-
-
-class Arena(Panel, kw_only=True, frozen=True):
+class Arena(AnsweringPanel, kw_only=True, frozen=True):
     """Rank models by a judge's verdicts on their answers, with and without control for style.
 
     Example: engine run arena --model openai/gpt-6-sol --answers old.jsonl new.jsonl --baseline old
@@ -88,12 +78,14 @@ class Arena(Panel, kw_only=True, frozen=True):
     verbatim: Annotated[bool, Option("Do not add how to write the verdict to the prompt.")] = False
     split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
 
-    command_line = CommandLine(without=(*STOPPING_OPTIONS, "n_containers"))
+    command_line = replace(AnsweringPanel.command_line, without=(*STOPPING_OPTIONS, "n_containers"))
     ranks_models = True
 
     def needs(self) -> Needs:
-        if len(self._files) < 2:
+        if len(self._files) + bool(self._player) < 2:
             raise InputError("`answers` takes a file for each of two or more models")
+        if self._player in self._files:
+            raise InputError(f"two players are called {self._player}; write one as NAME=FILE")
         if self.tokens and not self.logprobs:
             raise InputError("`tokens` is for `logprobs`")
         if self.lazy_votes and self.logprobs:
@@ -114,17 +106,29 @@ class Arena(Panel, kw_only=True, frozen=True):
             await answers.read(data)
             for number, prompt in enumerate(answers.prompts):
                 data.row = prompt.row
-                samples = {
-                    model: [self._answer(each, prompt) for each in answers.of(model, number)]
-                    for model in self._files
-                }
-                for item in self._pairs(prompt, samples, data):
+                for item in self._pairs(prompt, self._samples(answers, number), data):
                     yield item
 
     async def evaluate(self, item: Item[Pair], ports: Ports) -> Outcome:
         pair, orders = item.data, self._orders(item)
         if pair.failed:
             raise NoResponse(f"the request to {pair.failed[0]} failed")
+        if not pair.theirs:
+            return await self._judge(pair, orders, ports)
+        played = await self._responses.play(TO_BE_WRITTEN, pair.prompt, pair.later_turns, ports)
+        sides = dict(zip(pair.models, (played.to_grade, pair.theirs), strict=True))
+        outcomes = await gather(
+            self._judge(Pair.of(pair.prompt, pair.later_turns, sides, turn), orders, ports)
+            for turn in range(len(played.to_grade))
+        )
+        if pair.later_turns:
+            outcome = turns.combined(outcomes, played.error)
+            return replace(outcome, detail=outcome.detail | played.detail | {"models": pair.models})
+        (answer,), (outcome,) = played.answers, outcomes
+        written = {"prompt": pair.prompt, "response": answer.text, "finish": answer.finish}
+        return replace(outcome, detail=outcome.detail | written)
+
+    async def _judge(self, pair: Pair, orders: Sequence[Order], ports: Ports) -> Outcome:
         polls = await gather([self._poll(pair, order, ports) for order in orders])
         games = [self._game(poll) for poll in polls]
         ballots = [ballot for poll in polls for ballot in poll]
@@ -150,17 +154,25 @@ class Arena(Panel, kw_only=True, frozen=True):
     def summarize(self, results: Iterable[Result]) -> Scores:
         from checkers.arena.ranking import Tally  # numpy is slow to import
 
-        tally = Tally(self._files, self._baseline, self.seed)
-        for result in results:
+        tally = Tally(filter(None, [*self._files, self._player]), self._baseline, self.seed)
+        for result in turns.EveryTurn(results):
             tally.add(result)
-        return self._without_biased_figures(tally.scores())
+        found = self._without_biased_figures(tally.scores())
+        if own := found.metrics.get(name := f"win_rate/{self._player}"):
+            return replace(found, metrics={name: own} | found.metrics)
+        return found
 
     def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
         raise InputError("an arena ends in a ranking")
 
     @classmethod
     def describe_result(cls, result: Result, data: Any) -> Description:
-        return descriptions.describe(result, data)
+        if data and data.get("theirs"):
+            data = _with_answers(data, result.detail.get("response"))
+        if turns.BY_TURN not in result.detail:
+            return descriptions.describe(result, data)
+        each = [descriptions.describe(turn, None) for turn in turns.turns_of(result)]
+        return turns.describe_turns(descriptions.describe(turns.without_turns(result), data), each)
 
     @classmethod
     def describe_run(cls, summary: Summary) -> RunDescription:
@@ -173,6 +185,9 @@ class Arena(Panel, kw_only=True, frozen=True):
         if (category := result.metadata.get("category")) and share is not None:
             a, b = result.detail["models"]
             subsets |= {f"{category}/{a}": share, f"{category}/{b}": 1 - share}
+        if (turn := result.metadata.get("turn")) and share is not None:
+            a, b = result.detail["models"]
+            subsets |= {f"turn_{turn}/{a}": share, f"turn_{turn}/{b}": 1 - share}
         return subsets
 
     async def first_items(
@@ -186,15 +201,14 @@ class Arena(Panel, kw_only=True, frozen=True):
             last = item.origin
             yield item
 
-    def _answer(self, response: Response, prompt: Prompt) -> Response:
-        if response.problem:
-            return response
-        reply = self._responses.read(response, prompt.turns)
-        return Response(reply.answer, reply.finish)
-
     @cached_property
     def _responses(self) -> Responses:
-        return Responses(end=self.reasoning_marker)
+        return self._responses_or(None)
+
+    @cached_property
+    def _player(self) -> str | None:
+        """The name of the model in `generate`."""
+        return None if self.generate is None else label(self.generate)
 
     @cached_property
     def _files(self) -> dict[str, File]:
@@ -203,6 +217,8 @@ class Arena(Panel, kw_only=True, frozen=True):
     @cached_property
     def _baseline(self) -> str | None:
         """The baseline's name, whether the user gave that or its file."""
+        if self.baseline is None and self._player and len(self._files) == 1:
+            return next(iter(self._files))
         if self.baseline is None or self.baseline in self._files:
             return self.baseline
         for name, file in self._files.items():
@@ -246,44 +262,36 @@ class Arena(Panel, kw_only=True, frozen=True):
         request = self.request((), temperature=0.0, top_logprobs=_TOP_LOGPROBS)
         return replace(request, max_tokens=self.max_tokens or 1)
 
+    def _samples(self, answers: Answers, number: int) -> dict[str, Sequence[Sample]]:
+        prompt = answers.prompts[number]
+        read = partial(self._responses.answers, prompt=prompt.turns, turns=len(prompt.later) + 1)
+        return {model: list(map(read, answers.of(model, number))) for model in self._files}
+
     def _pairs(
-        self, prompt: Prompt, samples: Mapping[str, Sequence[Response]], data: Data
+        self, prompt: Prompt, samples: Mapping[str, Sequence[Sample]], data: Data
     ) -> Iterator[Item[Pair]]:
-        """One prompt's items. An id names only its two models, so a model can be added later."""
+        """The model in `generate` plays each of the others, and they do not play each other."""
+        if self._player:
+            for opponent, theirs in samples.items():
+                count = self.generate_samples or 1
+                yield from challenges(prompt, (self._player, opponent), theirs, count, data)
+            return
         for a, b in self._opponents:
-            turns, metadata = prompt.shown_for(a, b)
-            players, task = " vs ".join(sorted((a, b))), (prompt.turns, a, b)
-            for attempt, (first, second) in enumerate(_paired_samples(samples[a], samples[b]), 1):
-                sides = {a: first, b: second}
-                if absent := [
-                    m for m, side in sides.items() if side.problem in ("missing", "null")
-                ]:
-                    data.skip(f"pairs with no answer from {absent[0]}")
-                    continue
-                cut_off = tuple(model for model, side in sides.items() if side.finish == "length")
-                failed = tuple(model for model, side in sides.items() if side.problem)
-                yield Item(
-                    f"{prompt.id}/{players}",
-                    Pair(turns, (a, b), (first.text or "", second.text or ""), cut_off, failed),
-                    attempt,
-                    subset=f"{a} vs {b}",
-                    group=prompt.group,
-                    task=task,
-                    origin=prompt.row.origin if prompt.row else f"the prompt {prompt.id}",
-                    metadata=metadata,
-                    key=prompt.key and f"{prompt.key}/{players}",
-                )
+            yield from saved_pairs(prompt, {a: samples[a], b: samples[b]}, data)
 
     def _orders(self, item: Item[Pair]) -> list[Order]:
         """Both orders, or one that is drawn by the models' names, whichever is the baseline."""
         if self.orders == "all":
             return [(1, 0), (0, 1)]
         a, b = item.data.models
-        first = (int(digest((self.seed, item.known_as, item.attempt)), 16) + (a > b)) % 2
+        is_swapped = a > b and not self._player
+        first = (int(digest((self.seed, item.known_as, item.attempt)), 16) + is_swapped) % 2
         return [(first, 1 - first)]
 
     async def _poll(self, pair: Pair, order: Order, ports: Ports) -> list[Ballot]:
-        text = self._template.render(pair.prompt, *(pair.answers[side] for side in order))
+        text = self._template.render(pair.prompt, *map(pair.shown, order))
+        if pair.before:
+            text += f"\n\n{verdicts.OF_A_LATER_TURN}"
         messages = [*self._opening, Message("user", text + self._ending)]
         request = replace(self._request, messages=messages)
         return await self._ask_voters(
@@ -304,12 +312,14 @@ class Arena(Panel, kw_only=True, frozen=True):
         return self._format.combine(readable) if readable else None
 
 
-def _paired_samples(
-    a: Sequence[Response], b: Sequence[Response]
-) -> Iterator[tuple[Response, Response]]:
-    """Pair two models' samples by number. The model with fewer repeats them."""
-    a, b = a or [MISSING], b or [MISSING]
-    return ((a[n % len(a)], b[n % len(b)]) for n in range(max(len(a), len(b))))
+def _with_answers(data: dict[str, Any], written: str | list[str] | None) -> dict[str, Any]:
+    """The data of an item whose first model answered during the run, as that of any other."""
+    ours = written if isinstance(written, list) else [written or ""]
+    theirs = [answer.get("text", "") for answer in data["theirs"]]
+    answers = [each[0] if len(each) == 1 else each for each in (ours, theirs)]
+    return {name: data[name] for name in data if name != "theirs"} | {
+        "answers": list(map(as_text, answers))
+    }
 
 
 def _match_of(games: Sequence[Game | None], orders: Sequence[Order]) -> Game | None:

@@ -75,6 +75,7 @@ class Tally:
         self._models = {name: number for number, name in enumerate(sorted(names))}
         self._prompts: dict[str | None, int] = {}
         self._categories: dict[str | None, int] = {}
+        self._turns: set[int] = set()
         self._numbers, self._values = array("q"), array("d")
         self._audit = Audit()
         self._counts = Counter[str]()
@@ -94,9 +95,9 @@ class Tally:
         a, b = (self._models.setdefault(name, len(self._models)) for name in detail["models"])
         prompt = self._prompts.setdefault(result.group, len(self._prompts))
         category = result.metadata.get("category")
-        self._numbers.extend(
-            (a, b, prompt, self._categories.setdefault(category, len(self._categories)))
-        )
+        kind = self._categories.setdefault(category, len(self._categories))
+        self._turns.add(turn := result.metadata.get("turn", 1))
+        self._numbers.extend((a, b, prompt, kind, turn))
         self._values.extend(
             (result.score, detail["battles"], *detail["styles"][0], *detail["styles"][1])
         )
@@ -112,25 +113,32 @@ class Tally:
         return Scores(
             metrics=_figures("win_rate", table.plain)
             | _figures("style_controlled", table.controlled),
-            subsets=self._by_category(),
+            subsets=self._by_turn() | self._by_category(),
             audit=audit,
             notes=[*notes, *self._notes_on_ranks(table)],
             detail=detail | {"ranking": self._ranking(table), "style_effects": table.effects},
         )
 
-    def _table(self, category: int | None = None) -> Table:
-        numbers = np.frombuffer(self._numbers, np.int64).reshape(-1, 4)
+    def _table(self, *, category: int | None = None, turn: int | None = None) -> Table:
+        numbers = np.frombuffer(self._numbers, np.int64).reshape(-1, 5)
         values = np.frombuffer(self._values).reshape(len(numbers), -1)
         kept = slice(None) if category is None else numbers[:, 3] == category
-        (a, b, prompt, _), (share, battles, *counts) = numbers[kept].T, values[kept].T
+        kept = kept if turn is None else numbers[:, 4] == turn
+        (a, b, prompt, _, _), (share, battles, *counts) = numbers[kept].T, values[kept].T
         style = style_features(*np.split(np.array(counts), 2))
         matches = Matches(a, b, prompt, share, battles)
         return Table(list(self._models), matches, style, self._baseline, self._seed)
 
+    def _by_turn(self) -> dict[str, Estimate]:
+        figures: dict[str, Estimate] = {}
+        for turn in sorted(self._turns) if len(self._turns) > 1 else ():
+            figures |= _figures(f"turn_{turn}", self._table(turn=turn).plain)
+        return figures
+
     def _by_category(self) -> dict[str, Estimate]:
         figures: dict[str, Estimate] = {}
         for name, number in self._categories.items() if len(self._categories) > 1 else ():
-            figures |= _figures(name, self._table(number).plain) if name else {}
+            figures |= _figures(name, self._table(category=number).plain) if name else {}
         return figures
 
     def _add_to_audit(self, detail: Mapping[str, Any], group: str | None) -> None:

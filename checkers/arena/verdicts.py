@@ -29,6 +29,10 @@ TEMPLATE = """\
 <answer_B>
 {{ answer_b }}
 </answer_B>"""
+OF_A_LATER_TURN = (
+    "Each conversation has gone on for several turns. Judge only each assistant's last reply, as "
+    "an answer to the user's last message and in the light of what came before it."
+)
 
 _STEPS = ("B>>A", "B>A", "A=B", "A>B", "A>>B")
 _TIE = _STEPS.index("A=B")

@@ -1,16 +1,24 @@
 """The `generate` benchmark."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from typing import Annotated, Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from checkers.conversations.columns import HISTORY_COLUMNS, PROMPT_COLUMNS
 from checkers.judging.template import text_or_file
-from checkers.responses.prompts import ID_COLUMNS, name_in, question_of, text_in
+from checkers.responses.prompts import (
+    ID_COLUMNS,
+    LATER,
+    TURN_COLUMNS,
+    name_in,
+    questions_of,
+    text_in,
+)
 from checkers.responses.source import TO_BE_WRITTEN, Responses
 from engine.api.benchmark import STOPPING_OPTIONS, CommandLine, Needs, Weighting
 from engine.api.chat_benchmark import ChatBenchmark
@@ -24,8 +32,8 @@ from engine.datasets.rows import Data, as_json_values
 from engine.digests import digest
 from engine.errors import InputError
 
-_COLUMNS = (*PROMPT_COLUMNS, *ID_COLUMNS, "subset", "group", "reference")
-_REPLACED = ("prompt", "history", "turns", "response", "responses")
+_COLUMNS = (*PROMPT_COLUMNS, *ID_COLUMNS, *TURN_COLUMNS, "subset", "group", "reference")
+_REPLACED = ("prompt", "history", *TURN_COLUMNS, "response", "responses")
 _NOTES = {
     "length": "Answers that were cut off, and are kept as they are: {:,}. See --max-tokens.",
     "refusal": "Answers that were refusals: {:,}.",
@@ -33,10 +41,11 @@ _NOTES = {
 }
 
 
-class Question(Struct, frozen=True):
+class Question(Struct, frozen=True, omit_defaults=True):
     prompt: list[Message]
     columns: Mapping[str, Any]
     """The rest of the row, such as a reference answer, for whatever grades the response."""
+    later_turns: Sequence[str] = ()
 
 
 class Generate(ChatBenchmark, kw_only=True, frozen=True):
@@ -50,6 +59,10 @@ class Generate(ChatBenchmark, kw_only=True, frozen=True):
         Option("A system message, or its file.", "input", written=str | None),
     ] = None
     samples: Annotated[Count, Option("Answers to each prompt.", "operation")] = 1
+    fixed_temperature: Annotated[
+        bool,
+        Option("Ask at temperature 0, or at 1 for several samples.", "input"),
+    ] = False
     split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
 
     command_line = CommandLine(without=(*STOPPING_OPTIONS, "n_containers"))
@@ -69,14 +82,16 @@ class Generate(ChatBenchmark, kw_only=True, frozen=True):
             self.dataset, dict[str, Any], split=self.split, columns=_COLUMNS
         ):
             fields = as_json_values(row.value)
-            prompt, reference = question_of(row, fields)
+            prompt, later, reference = questions_of(row, fields)
             columns = ({} if reference is None else {"reference": reference}) | _other(fields)
-            name, question = row.name(name_in(row, fields)), Question(prompt, columns)
+            name, question = row.name(name_in(row, fields)), Question(prompt, columns, later or ())
             subset, group = text_in(fields, "subset"), text_in(fields, "group") or name
             for sample in range(1, self.samples + 1):
                 yield Item(name, question, sample, subset, group, origin=row.origin)
 
     async def evaluate(self, item: Item[Question], ports: Ports) -> Outcome:
+        if item.data.later_turns:
+            return await self._play(item.data, ports)
         reply = await self._responses.reply(TO_BE_WRITTEN, item.data.prompt, ports)
         detail = {
             "prompt": item.data.prompt,
@@ -91,11 +106,13 @@ class Generate(ChatBenchmark, kw_only=True, frozen=True):
     def summarize(self, results: Iterable[Result]) -> Scores:
         finished, lengths, counts = Sample(), Sample(), Counter[str]()
         for result in results:
-            if (response := result.detail.get("response")) is not None:
+            if (response := result.detail.get("response")) is not None and result.status != "error":
                 finished.add(result.status == "scored", result.group)
-                lengths.add(len(response))
+                answers = [response] if isinstance(response, str) else response
+                for answer in answers:
+                    lengths.add(len(answer))
                 counts[result.detail["finish"]] += 1
-                counts["empty"] += not response.strip()
+                counts["empty"] += not answers[-1].strip()
         notes = [note.format(counts[kind]) for kind, note in _NOTES.items() if counts[kind]]
         if lengths:
             notes.insert(0, f"An answer has {lengths.mean:,.0f} characters on average.")
@@ -107,11 +124,31 @@ class Generate(ChatBenchmark, kw_only=True, frozen=True):
 
     @classmethod
     def describe_result(cls, result: Result, data: Any) -> Description:
-        return describe_plainly(result, data, hidden=("columns",))
+        said = describe_plainly(result, data, hidden=("columns",))
+        if LATER not in result.detail:
+            return said
+        answers = result.detail["response"]
+        reply = "\n\n".join(f"Turn {n}: {answer}" for n, answer in enumerate(answers, 1))
+        return replace(said, reply=reply, columns={"response": answers})
+
+    async def _play(self, question: Question, ports: Ports) -> Outcome:
+        prompt, later = question.prompt, question.later_turns
+        played = await self._responses.play(TO_BE_WRITTEN, prompt, later, ports)
+        detail = played.detail | {"columns": question.columns}
+        if played.error:
+            return Outcome(status="error", error=played.error, detail=detail)
+        if detail["finish"] == "length":
+            return Outcome(status="truncated", detail=detail)
+        return Outcome(score=None, detail=detail)
 
     @cached_property
     def _responses(self) -> Responses:
-        return Responses(model=self, system=self._system)
+        return Responses(
+            model=self,
+            samples=self.samples,
+            system=self._system,
+            fixed_temperature=self.fixed_temperature,
+        )
 
     @cached_property
     def _system(self) -> str | None:

@@ -10,11 +10,13 @@ from msgspec.structs import replace
 
 from checkers.judge import checklist, descriptions, labels, scores
 from checkers.judge.cases import Case, CaseReader, Sources
-from checkers.judge.responses import RespondingPanel
 from checkers.judge.rubric import Rubric
+from checkers.judging.answering import AnsweringPanel
 from checkers.judging.panel import ask_until_settled, why_undecided
 from checkers.judging.verdicts import Scale
-from checkers.responses.source import Responses
+from checkers.responses import turns
+from checkers.responses.layouts import Response
+from checkers.responses.source import TO_BE_WRITTEN, Responses
 from engine.api.benchmark import FinishedRun, Needs, Weighting
 from engine.api.descriptions import Description, RunDescription
 from engine.api.models import Message
@@ -28,7 +30,7 @@ from engine.tasks import gather
 log = logging.getLogger("engine")
 
 
-class Judge(RespondingPanel, kw_only=True, frozen=True):
+class Judge(AnsweringPanel, kw_only=True, frozen=True):
     """Your own rubric over your own rows. Give one of --choices, --scale, --schema and --checklist.
 
     Examples:
@@ -85,6 +87,15 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
         ),
     ] = None
     verbatim: Annotated[bool, Option("Do not add how to write the verdict to the prompt.")] = False
+    responses: Annotated[
+        Dataset | None,
+        Option(
+            "Saved responses, or a run's folder, to join to the rows.",
+            "input",
+            written=str | None,
+            value_name="DATA",
+        ),
+    ] = None
     label: Annotated[
         str | None,
         Option(
@@ -112,6 +123,8 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
             raise InputError("`template` is required")
         if self.dataset is None:
             raise InputError("`dataset` is required: the rows to judge")
+        if self.generate is not None and self.responses is not None:
+            raise InputError("give `generate` or `responses`, and not both")
         kinds = (self.choices, self.scale, self.schema, self.checklist)
         if sum(given is not None for given in kinds) != 1:
             raise InputError(
@@ -135,28 +148,22 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
 
     async def evaluate(self, item: Item[Case], ports: Ports) -> Outcome:
         case, rubric = item.data, self._rubric
+        if case.later_turns:
+            return await self._judge_turns(case, item.origin, ports)
         if (response := case.response(rubric)) is None:
             return await self._grade(case, case.questions(rubric, item.origin), ports)
         reply = await self._responses.reply(response, case.asked, ports)
-        about: dict[str, Any] = {} if reply.finish == "stop" else {"finish": reply.finish}
-        if case.prompt:
-            about = {"prompt": case.prompt, "response": reply.answer, "finish": reply.finish}
-        if reply.finish == "length" and not (case.label and reply.answer.strip()):
-            # With a label, the judge is what is tested, and here it has nothing to go by.
-            return Outcome(score=None if case.label else 0.0, status="truncated", detail=about)
-        try:
-            questions = case.questions(rubric, item.origin, reply.answer)
-        except InputError as error:  # it rendered before, so this answer alone is the cause
-            raise ItemError(str(error)) from None
-        outcome = await self._grade(case, questions, ports)
-        return replace(outcome, detail=outcome.detail | about) if about else outcome
+        outcome = await self._judge(case, Response(reply.answer, reply.finish), item.origin, ports)
+        if not case.prompt:
+            return outcome
+        written = {"prompt": case.prompt, "response": reply.answer, "finish": reply.finish}
+        return replace(outcome, detail=outcome.detail | written)
 
     def summarize(self, results: Iterable[Result]) -> Scores:
-        if self.checklist:
-            found = checklist.summarize(results)
-        else:
-            found = scores.summarize(results, self._rubric, has_labels=bool(self.label))
-        notes = scores.notes_on_answers(results, can_ask_again=bool(self._answerer))
+        found, endings = self._figures(results), scores.Endings(results)
+        if endings.has_turns:
+            found = self._with_turns(found, results)
+        notes = endings.notes(can_ask_again=bool(self._answerer))
         found = replace(found, notes=[*found.notes, *notes])
         return self._without_biased_figures(found)
 
@@ -190,7 +197,16 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
 
     @classmethod
     def describe_result(cls, result: Result, data: Any) -> Description:
-        return descriptions.describe(result, data)
+        if turns.BY_TURN not in result.detail:
+            return descriptions.describe(result, data)
+        each = [descriptions.describe(turn, None) for turn in turns.turns_of(result)]
+        whole = turns.without_turns(result)
+        if data and (saved := data.get("saved")):
+            whole.detail["response"] = [
+                each.get("text") for each in (saved, *saved.get("later", ()))
+            ]
+            data = {name: data[name] for name in data if name != "saved"}
+        return turns.describe_turns(descriptions.describe(whole, data), each)
 
     @classmethod
     def describe_run(cls, summary: Summary) -> RunDescription:
@@ -206,6 +222,10 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
     def reward_of(self, result: Result) -> float | None:
         """A response that was cut off earns 0. If the judge failed, there is no reward."""
         return self.score_of(result)
+
+    @cached_property
+    def _responses(self) -> Responses:
+        return self._responses_or(self.responses)
 
     @cached_property
     def _rubric(self) -> Rubric:
@@ -232,6 +252,45 @@ class Judge(RespondingPanel, kw_only=True, frozen=True):
             labels=self.labels,
             draws=bool(self.draw),
             adds_responses=self.generate is not None or self.responses is not None,
+        )
+
+    async def _judge(self, case: Case, answer: Response, origin: str, ports: Ports) -> Outcome:
+        about = {} if answer.finish == "stop" else {"finish": answer.finish}
+        if answer.finish == "length" and not (case.label and (answer.text or "").strip()):
+            # With a label, the judge is what is tested, and here it has nothing to go by.
+            return Outcome(score=None if case.label else 0.0, status="truncated", detail=about)
+        try:
+            questions = case.questions(self._rubric, origin, answer.text)
+        except InputError as error:  # it rendered before, so this answer alone is the cause
+            raise ItemError(str(error)) from None
+        outcome = await self._grade(case, questions, ports)
+        return replace(outcome, detail=outcome.detail | about) if about else outcome
+
+    async def _judge_turns(self, case: Case, origin: str, ports: Ports) -> Outcome:
+        played = await self._responses.play(
+            case.saved or TO_BE_WRITTEN, case.asked, case.later_turns, ports
+        )
+        outcomes = await gather(
+            self._judge(case.at(turn, played.before(turn)), answer, origin, ports)
+            for turn, answer in enumerate(played.to_grade)
+        )
+        outcome = turns.combined(outcomes, played.error)
+        return outcome if case.saved else replace(outcome, detail=outcome.detail | played.detail)
+
+    def _figures(self, results: Iterable[Result]) -> Scores:
+        if self.checklist:
+            return checklist.summarize(results)
+        return scores.summarize(results, self._rubric, has_labels=bool(self.label))
+
+    def _with_turns(self, of_rows: Scores, results: Iterable[Result]) -> Scores:
+        """Every row weighs the same in the headline. The verdicts and the audit are the turns'."""
+        of_turns = self._figures(turns.EveryTurn(results))
+        metrics = of_rows.metrics | turns.figures_by_turn(results, self.score_of)
+        metrics |= {name: each for name, each in of_turns.metrics.items() if name not in metrics}
+        return replace(
+            of_turns,
+            metrics=metrics if of_rows.metrics else {},
+            subsets=of_turns.subsets | of_rows.subsets,
         )
 
     async def _grade(self, case: Case, questions: list[list[Message]], ports: Ports) -> Outcome:

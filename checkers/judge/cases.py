@@ -14,9 +14,19 @@ from checkers.conversations.messages import as_json, as_text
 from checkers.judge import checklist, labels
 from checkers.judge.checklist import Criterion
 from checkers.judge.rubric import Rubric
-from checkers.responses.layouts import Response, finish_in, response_in
-from checkers.responses.prompts import Prompt, name_in, question_of, text_in
+from checkers.responses.layouts import Response, answers_in, finish_in, response_in
+from checkers.responses.prompts import (
+    LATER,
+    TURN_COLUMNS,
+    Prompt,
+    listed,
+    name_in,
+    questions_of,
+    script_of,
+    text_in,
+)
 from checkers.responses.source import TO_BE_WRITTEN, Responses
+from checkers.responses.turns import exchanges
 from engine.api.models import Message
 from engine.api.records import Item
 from engine.datasets.rows import Data, Dataset, Row, as_json_values, fields_present, is_null
@@ -34,12 +44,20 @@ class Case(Struct, frozen=True, omit_defaults=True):
     fields: Fields
     label: str | None
     prompt: Sequence[Message] | None = None
-    """What the response answers, if it is still to be written."""
+    """What the response answers, if it is still to be written or the row has later turns."""
     criteria: Sequence[Criterion] | None = None
     credit: Mapping[str, float] | None = None
     """It is here so that other credits score the saved replies again."""
     saved: Response | None = None
     """A response that comes from a file of its own, or from a run's folder."""
+    later_turns: Sequence[str] = ()
+
+    def at(self, turn: int, before: Sequence[Message]) -> "Case":
+        """One of its turns, counted from 0. `before` is what was said since the first question."""
+        shown = {"prompt": as_text([*self.asked, *before]), "turn": turn + 1}
+        if len(references := listed(self.fields.get("reference"))) == len(self.later_turns) + 1:
+            shown["reference"] = references[turn]
+        return replace(self, fields={**self.fields, **shown}, later_turns=())
 
     @property
     def asked(self) -> Sequence[Message]:
@@ -104,6 +122,11 @@ class _Asked(Prompt):
     shown: Fields
     """What the template sees, apart from a response that is added."""
     own: Response | None
+    later: Sequence[str]
+
+    @property
+    def script(self) -> Sequence[Message]:
+        return script_of(self.turns, self.later)
 
     def own_responses(self) -> Sequence[Any]:
         return [self.own]
@@ -130,6 +153,11 @@ class CaseReader:
 
     def _try(self, item: Item[Case]) -> None:
         """Render its questions now, so that a bad row is found before anything is spent."""
+        if later := item.data.later_turns:
+            for turn in range(len(later) + 1):
+                case = item.data.at(turn, exchanges([Response(_PLACEHOLDER)] * turn, later))
+                case.questions(self._rubric, item.origin, _PLACEHOLDER)
+            return
         try:
             response = item.data.response(self._rubric)
         except InputError as error:
@@ -155,12 +183,18 @@ class CaseReader:
         shown = fields = as_json_values(row.value)
         # A table's header may be in any case, and the template sees it as it is written.
         known = {name.lower(): fields[name] for name in fields} | fields if row.all_text else fields
-        is_about_answers = self._needs_prompt or rubric.checklist_column
+        needs_prompt = self._needs_prompt or self._holds_played_turns(known)
+        is_about_answers = needs_prompt or rubric.checklist_column
         name = name_in(row, known) if is_about_answers else row.written(known.get("id"))
         finish = None if sources.adds_responses and not sources.is_run else finish_in(known)
         turns: list[Message] = []
-        if self._needs_prompt and (finish != "failed" or sources.adds_responses):
-            turns, last_turn = question_of(row, known)
+        if needs_prompt and (finish != "failed" or sources.adds_responses or known.get(LATER)):
+            turns, later, last_turn = questions_of(row, known)
+            if later:
+                own = None if sources.adds_responses else _own_answers(row, known, finish)
+                return _Asked(
+                    row, turns, name, fields, known, self._of_turns(row, fields), own, later
+                )
             shown = {"prompt": as_text(turns)}
             if not rubric.is_built_in:
                 shown |= ({} if last_turn is None else {"reference": last_turn}) | fields
@@ -171,7 +205,24 @@ class CaseReader:
             if finish and (finish == "failed" or "response" in known)
             else None
         )
-        return _Asked(row, turns, name, fields, known, shown, own)
+        return _Asked(row, turns, name, fields, known, shown, own, ())
+
+    def _holds_played_turns(self, fields: Fields) -> bool:
+        """A template that names `turns` shows the row in its own way, as one question."""
+        if fields.get(LATER):
+            return True
+        is_answered = (
+            "turns" in fields and listed(fields["turns"]) and listed(fields.get("response"))
+        )
+        return bool(is_answered) and not self._rubric.names("turns")
+
+    def _of_turns(self, row: Row[Any], fields: Fields) -> Fields:
+        """What the template sees of a row of several turns, apart from what each turn adds."""
+        sources = self._sources
+        if sources.label or sources.labels is not None or sources.draws:
+            raise row.error("has several `turns`, and a label is for one verdict")
+        self._rubric.require_shown("prompt")
+        return {k: v for k, v in fields.items() if k not in (*TURN_COLUMNS, "prompt", "response")}
 
     async def _find_labels(self) -> None:
         """Read any file of labels, or else find out whether only some rows have a label.
@@ -190,6 +241,8 @@ class CaseReader:
     def _items(self, asked: _Asked, responses: Sequence[Response | None]) -> Iterator[Item[Case]]:
         sources, row, name = self._sources, asked.row, asked.id
         subset, group = text_in(asked.known, "subset"), text_in(asked.known, "group")
+        if asked.later:  # as MT-Bench calls it
+            subset = subset or text_in(asked.known, "category")
         if sources.has_samples:
             group = group or name
         has_failed = asked.own is not None and asked.own.problem == "failed"
@@ -202,6 +255,8 @@ class CaseReader:
                 shown = {name: value for name, value in shown.items() if name != "response"}
             label, of_label = (None, {}) if has_failed else self._label(asked, attempt, saved)
             case = Case(shown, label, prompt, criteria, self._rubric.credits, saved)
+            if asked.later:
+                case = replace(case, prompt=asked.turns, later_turns=asked.later)
             yield Item(
                 name,
                 case,
@@ -215,8 +270,10 @@ class CaseReader:
 
     def _task(self, case: Case) -> Case | None:
         """The case without its response or credits, by which runs are compared item by item."""
-        if self._sources.has_samples or self._rubric.is_built_in:
+        if self._sources.has_samples or self._rubric.is_built_in or case.later_turns:
             fields = {k: v for k, v in case.fields.items() if k not in _OF_THE_ANSWER}
+            if case.later_turns:
+                return replace(case, fields=fields, credit=None, saved=None)
             return Case(fields, case.label, criteria=case.criteria)
         return replace(case, credit=None, saved=None) if case.credit or case.saved else None
 
@@ -273,6 +330,18 @@ def _own_response(row: Row[Any], fields: Fields, last_turn: str | None) -> objec
     if last_turn is None:
         raise row.error(f"has no `response`{fields_present(fields)}; add --generate or --responses")
     return last_turn
+
+
+def _own_answers(row: Row[Any], fields: Fields, finish: str | None) -> Response:
+    if not (answers := listed(fields.get("response"))) and finish != "failed":
+        raise row.error(
+            "has several `turns`, and no list in `response` with an answer to each; "
+            "add --generate or --responses"
+        )
+    try:
+        return answers_in(answers, finish)
+    except InputError as error:
+        raise row.error(str(error)) from None
 
 
 def _turns(row: Row[Any], fields: Fields) -> Any:

@@ -74,6 +74,9 @@ class Rubric:
         if not re.search(rf"(?i){name}|\brow\b", self._template.source):
             raise InputError(f"the template must show {{{{ {name} }}}}, or the judge never sees it")
 
+    def names(self, column: str) -> bool:
+        return column in self._uses
+
     def question(self, fields: Mapping[str, Any], origin: str) -> list[Message]:
         """Raises `InputError`, with `origin`, if the template cannot render these fields."""
         text = self._template.render(self._as_shown(fields, origin), origin)

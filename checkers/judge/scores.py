@@ -11,6 +11,7 @@ from checkers.judge.correction import Correction
 from checkers.judge.rubric import Rubric
 from checkers.judging.audit import Audit, Rated, kappa
 from checkers.judging.verdicts import Choices, Kind, Scale
+from checkers.responses.turns import BY_TURN, turns_of
 from engine.api.records import Estimate, Result, Scores
 from engine.api.stats import Sample, pooled
 
@@ -47,13 +48,23 @@ def summarize(results: Iterable[Result], rubric: Rubric, *, has_labels: bool) ->
     )
 
 
-def notes_on_answers(results: Iterable[Result], *, can_ask_again: bool) -> Iterator[str]:
-    finishes = Counter(result.detail.get("finish") for result in results)
-    if cut := finishes["length"]:
-        advice = " --generate-max-tokens raises the limit." if can_ask_again else ""
-        yield f"Answers that were cut off: {cut:,}.{advice}"
-    if refused := finishes["refusal"]:
-        yield f"Answers that were refusals, and were graded as such: {refused:,}."
+class Endings:
+    """How the answers that were judged ended."""
+
+    def __init__(self, results: Iterable[Result]) -> None:
+        self.has_turns = False
+        self._finishes = Counter[str | None]()
+        for result in results:
+            self.has_turns |= BY_TURN in result.detail
+            for turn in turns_of(result):
+                self._finishes[turn.detail.get("finish")] += 1
+
+    def notes(self, *, can_ask_again: bool) -> Iterator[str]:
+        if cut := self._finishes["length"]:
+            advice = " --generate-max-tokens raises the limit." if can_ask_again else ""
+            yield f"Answers that were cut off: {cut:,}.{advice}"
+        if refused := self._finishes["refusal"]:
+            yield f"Answers that were refusals, and were graded as such: {refused:,}."
 
 
 def _other_figures(verdict: Any, rubric: Rubric, is_labelled: bool) -> Iterator[tuple[str, float]]:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from checkers.responses.layouts import Response, Saved
@@ -126,7 +127,9 @@ class Join:
             return (named[0].number, False) if named else "responses{} whose id no prompt has"
         system = system_of(saved.prompt)
         bare = [[Message("user", saved.bare_prompt)]] if saved.bare_prompt else []
-        for wording in (digest(wording_of(turns), row.origin) for turns in (saved.prompt, *bare)):
+        first_turn = [saved.prompt] if saved.later else []
+        for turns in (saved.script, *first_turn, *bare):
+            wording = digest(wording_of(turns), row.origin)
             own = [p for p in named if p.wording == wording and _is_within(p.system, system)]
             if len(own) == 1:
                 return own[0].number, False
@@ -151,7 +154,8 @@ class Join:
 def _cut_unless_closed(response: Response) -> Response:
     """A chat template opened the reasoning, so a response without its end never answered."""
     is_cut = response.text and not reasoning.split(response.text).closed
-    return Response(response.text, "length") if is_cut else response
+    later = tuple(map(_cut_unless_closed, response.later))
+    return replace(response, finish="length" if is_cut else response.finish, later=later)
 
 
 def _is_within(system: str, of_response: str) -> bool:

@@ -1,11 +1,12 @@
 """Reads saved responses, whichever tool wrote them."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from checkers.conversations.columns import (
     HISTORY_COLUMNS,
@@ -17,7 +18,7 @@ from checkers.conversations.columns import (
     with_instructions,
 )
 from checkers.conversations.messages import as_text, is_given, text_of
-from checkers.responses.prompts import ID_COLUMNS
+from checkers.responses.prompts import ID_COLUMNS, TURN_COLUMNS, listed, script_of, split_turns
 from engine.api.models import Finish, Message, saved_reply
 from engine.datasets.rows import Data, Dataset, Row, fields_present, is_null
 from engine.datasets.sources import is_run_folder
@@ -35,7 +36,7 @@ _ENDINGS = {
     "failed": "failed",
 }
 _FAILED_CALL = "$ERROR$"  # Arena-Hard's and MT-Bench's mark
-COLUMNS = ("response", "responses", *_NAMES, *_ANSWERS, *_MODELS, *PROMPT_COLUMNS)
+COLUMNS = ("response", "responses", *_NAMES, *_ANSWERS, *_MODELS, *PROMPT_COLUMNS, *TURN_COLUMNS)
 
 
 class Response(Struct, frozen=True, omit_defaults=True):
@@ -44,6 +45,8 @@ class Response(Struct, frozen=True, omit_defaults=True):
     text: str | None = None
     finish: Finish = "stop"
     problem: Literal["missing", "null", "failed"] | None = None
+    later: tuple["Response", ...] = ()
+    """The answers to a row's later turns."""
 
 
 MISSING, FAILED = Response(problem="missing"), Response(problem="failed")
@@ -61,6 +64,12 @@ class Saved(Struct):
     model: str | None = None
     bare_prompt: str | None = None
     """The `prompt` column alone, if others add to it. The data set may not have those."""
+    later: Sequence[str] = ()
+    """The questions of its later turns."""
+
+    @property
+    def script(self) -> list[Message]:
+        return script_of(self.prompt or (), self.later)
 
 
 async def read_saved(
@@ -107,6 +116,13 @@ def response_in(value: object, finish: object = None, name: str = "response") ->
         for turn, reply in zip(turns, replies, strict=True)
     ]
     return Response(as_text(said), replies[-1].finish)
+
+
+def answers_in(values: Sequence[object], finish: object = None) -> Response:
+    """From an answer for each turn. `finish` is how the last ended, or that the next one failed."""
+    *earlier, last = [*values, FAILED] if finish == "failed" or not values else values
+    first, *later = *map(response_in, earlier), response_in(last, finish)
+    return replace(first, later=tuple(later))
 
 
 def finish_in(fields: Fields) -> str | None:
@@ -158,7 +174,10 @@ def _in_our_layout(fields: Fields, data: Data) -> tuple[str | None, Fields]:
     if "response" in fields:
         return None, fields
     if isinstance(choices := fields.get("choices"), list) and "question_id" in fields:
-        return "Arena-Hard's answers", {**fields, "responses": list(map(_only_turn, choices))}
+        return "Arena-Hard's answers", {
+            **fields,
+            "responses": [answers_in(choice["turns"]) for choice in choices],
+        }
     if "task_id" in fields and "solution" in fields:
         return "EvalPlus's samples", {**fields, "response": fields["solution"]}
     if name := next((name for name in _ANSWERS if name in fields), None):
@@ -168,10 +187,19 @@ def _in_our_layout(fields: Fields, data: Data) -> tuple[str | None, Fields]:
 
 def _saved(row: Row[Any], fields: Fields, prefer_list: bool) -> Saved:
     one, many, attempt = fields.get("response"), fields.get("responses"), fields.get("attempt")
+    later: list[str] = []
+    if (
+        not fields.keys().isdisjoint(TURN_COLUMNS)
+        and is_null(many)
+        and (is_null(one) or listed(one))
+    ):
+        fields, later = split_turns(fields)
     if not (is_null(many) or isinstance(many, list | tuple)):
         raise InputError("`responses` must be a list; a table holds one `response` in each row")
     if isinstance(many, list | tuple) and (prefer_list or is_null(one)):
         responses = [response_in(each, name="responses") for each in many] or [FAILED]
+    elif later and listed(one):
+        responses = [answers_in(listed(one), finish_in(fields))]
     else:
         responses = [response_in(one, finish_in(fields))]
     turns, bare = question_in(fields), fields.get("prompt")
@@ -183,6 +211,7 @@ def _saved(row: Row[Any], fields: Fields, prefer_list: bool) -> Saved:
         attempt if type(attempt) is int else 0,
         next((text for name in _MODELS if isinstance(text := fields.get(name), str)), None),
         None if is_bare else bare,
+        later,
     )
 
 
@@ -208,13 +237,6 @@ def _from_lm_eval(fields: Fields, data: Data) -> Fields:
     one = scored if isinstance(scored, str) else None
     # `doc_id` is only the document's place in its data set.
     return {**data.renamed(fields["doc"]), "response": one, "responses": samples}
-
-
-def _only_turn(choice: Fields) -> object:
-    turn, *later = choice["turns"]
-    if later:
-        raise InputError("`choices` has several turns, and a response is one")
-    return turn
 
 
 def _batch_replies(fields: Fields) -> list[Response]:

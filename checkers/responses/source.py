@@ -10,12 +10,13 @@ from checkers.conversations.messages import as_text
 from checkers.responses.join import Join
 from checkers.responses.layouts import MISSING, Response, read_saved
 from checkers.responses.prompts import Prompt
+from checkers.responses.turns import Played, exchanges, is_last, padded
 from engine.api import reasoning
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.models import Completion, Message, saved_reply
 from engine.api.ports import Ports
 from engine.datasets.rows import Data, Dataset
-from engine.errors import InputError, NoResponse
+from engine.errors import InputError, ItemError, NoResponse
 
 P = TypeVar("P", bound=Prompt)
 
@@ -36,7 +37,8 @@ class Responses:
 
     `member` is the model's number among the run's, and `end` the user's marker for the end of
     reasoning. Where a saved row has both `response` and `responses`, `prefer_list` takes the
-    list.
+    list. With `fixed_temperature`, the model is asked at 0, or at 1 for several samples, unless
+    the user has set a temperature.
     """
 
     def __init__(
@@ -49,10 +51,12 @@ class Responses:
         saved: Dataset | None = None,
         prefer_list: bool = True,
         end: str | None = None,
+        fixed_temperature: bool = False,
     ) -> None:
         self._model, self._member, self._samples, self._system = model, member, samples, system
         self._saved, self._prefer_list = saved, prefer_list
         self._end = end
+        self._preferred = {"temperature": float(samples > 1)} if fixed_temperature else {}
         self._has_warned = False
 
     async def of(
@@ -71,7 +75,7 @@ class Responses:
             number = 0
             async for prompt in _replayed(held) if held else read(data.aside()):
                 names = [prompt.name] if prompt.name else []
-                join.add_prompt(number := number + 1, prompt.turns, names, prompt.row.origin)
+                join.add_prompt(number := number + 1, prompt.script, names, prompt.row.origin)
             await join.add_responses(read_saved(data, self._saved, prefer_list=self._prefer_list))
             if number and not join.joined:
                 raise _nothing_joined(join)
@@ -90,8 +94,37 @@ class Responses:
         if response.text is not None:
             return self.read(response, prompt)
         assert self._model
-        request = self._model.request(_with_system(self._system, prompt), **preferred)
+        request = self._model.request(
+            _with_system(self._system, prompt), **self._preferred | preferred
+        )
         return await ports.complete(request, self._member)
+
+    async def play(
+        self, response: Response, prompt: Sequence[Message], later: Sequence[str], ports: Ports
+    ) -> Played:
+        """Answer the turns in order, each with the answers so far. Raises if the first fails."""
+        if response != TO_BE_WRITTEN:
+            return _as_played(prompt, later, self.answers(response, prompt, len(later) + 1))
+        answers: list[Response] = []
+        while len(answers) <= len(later) and not (answers and is_last(answers[-1])):
+            try:
+                reply = await self.reply(response, [*prompt, *exchanges(answers, later)], ports)
+            except ItemError as failure:
+                if not answers:
+                    raise
+                return Played(prompt, later, answers, str(failure))
+            answers.append(Response(reply.answer, reply.finish))
+        return Played(prompt, later, answers)
+
+    def answers(self, saved: Response, prompt: Sequence[Message], turns: int) -> list[Response]:
+        """A saved response's answer to each turn, without reasoning."""
+        answers: list[Response] = []
+        for each in (saved, *saved.later)[:turns]:
+            if each.problem:
+                return padded([*answers, Response(problem=each.problem)], turns)
+            reply = self.read(each, prompt)
+            answers.append(Response(reply.answer, reply.finish))
+        return padded(answers, turns)
 
     def read(self, response: Response, prompt: Sequence[Message]) -> Completion:
         """A saved response, read as a model's reply to the prompt would be."""
@@ -101,6 +134,15 @@ class Responses:
             self._has_warned = True
             log.warning("Some saved responses %s", reasoning.advice_for(sign))
         return reply
+
+
+def _as_played(prompt: Sequence[Message], later: Sequence[str], saved: list[Response]) -> Played:
+    if not (problem := saved[-1].problem):
+        return Played(prompt, later, saved)
+    error = NoResponse(_PROBLEMS[problem])
+    if saved[0].problem:
+        raise error
+    return Played(prompt, later, [each for each in saved if not each.problem], str(error))
 
 
 def _with_system(system: str | None, prompt: Sequence[Message]) -> Sequence[Message]:

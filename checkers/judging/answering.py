@@ -1,4 +1,4 @@
-"""Where the response to be judged comes from, when the row does not hold it."""
+"""The options of a model that writes the answers which a panel then judges."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -24,22 +24,13 @@ _SHARED = ("seed", "timeout", "max_retries", "wait_for_server", "batch", "trust_
 """The run's options that hold for the answering model too."""
 
 
-class RespondingPanel(Panel, kw_only=True, frozen=True):
-    """A panel that may grade saved responses, or those of a model that it asks first."""
+class AnsweringPanel(Panel, kw_only=True, frozen=True):
+    """A panel that may judge the answers of a model that it asks first."""
 
-    responses: Annotated[
-        Dataset | None,
-        Option(
-            "Saved responses, or a run's folder, to join to the rows.",
-            "input",
-            written=str | None,
-            value_name="DATA",
-        ),
-    ] = None
     generate: Annotated[
         str | ChatModel | None,
         Option(
-            "A model that first writes each row's `response`.",
+            "A model that first writes the answers to judge.",
             written=str | None,
             is_subject=True,
             value_name="MODEL",
@@ -52,6 +43,10 @@ class RespondingPanel(Panel, kw_only=True, frozen=True):
     ] = None
     generate_max_tokens: Annotated[Count | None, Option("Its token limit.", "scoring")] = None
     generate_temperature: Annotated[NotNegative | None, Option("Its temperature.")] = None
+    generate_fixed_temperature: Annotated[
+        bool | None,
+        Option("Ask it at temperature 0, or at 1 for several samples.", "input"),
+    ] = None
     generate_top_p: Annotated[Positive | None, Option("Its share for nucleus sampling.")] = None
     generate_reasoning_effort: Annotated[str | None, Option("Its reasoning effort.")] = None
     generate_extra_body: Annotated[
@@ -89,22 +84,21 @@ class RespondingPanel(Panel, kw_only=True, frozen=True):
             for name in self._answerer_options:
                 raise InputError(f"`{_PREFIX}{name}` is for the model in `generate`; name one")
             return needs
-        if self.responses is not None:
-            raise InputError("give `generate` or `responses`, and not both")
         return replace(needs, responder=Responder(self._answerer, _PREFIX))
 
     def identity(self) -> dict[str, Any]:
         system = {"generate_system": digest(self._answerer_system)} if self._answerer else {}
         return super().identity() | system
 
-    @cached_property
-    def _responses(self) -> Responses:
+    def _responses_or(self, saved: Dataset | None) -> Responses:
+        """The answering model's responses, or else those that are `saved`."""
         return Responses(
             model=self._answerer,
             member=len(self.members),
             samples=self.generate_samples or 1,
             system=self._answerer_system,
-            saved=self.responses,
+            saved=saved,
+            fixed_temperature=bool(self.generate_fixed_temperature),
             end=self.reasoning_marker,
         )
 
@@ -120,7 +114,7 @@ class RespondingPanel(Panel, kw_only=True, frozen=True):
 
     @cached_property
     def _answerer_options(self) -> dict[str, Any]:
-        names = [name for name in options.fields(RespondingPanel) if name.startswith(_PREFIX)]
+        names = [name for name in options.fields(AnsweringPanel) if name.startswith(_PREFIX)]
         given = {name: getattr(self, name) for name in names}
         return {k.removeprefix(_PREFIX): v for k, v in given.items() if v is not None}
 
