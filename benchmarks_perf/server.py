@@ -11,6 +11,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import cycle
 from typing import TYPE_CHECKING, cast
 
 import msgspec
@@ -43,11 +44,11 @@ _STREAM_HEAD = (
     b"HTTP/1.1 200 X\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
 )
 _TOKEN = _event([{"index": 0, "delta": {"content": " word"}, "finish_reason": None}])
-_STREAM_END = (
-    _event([{"index": 0, "delta": {"content": "[[A]]"}, "finish_reason": "stop"}])
-    + _event([], usage=_USAGE)
-    + b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
-)
+
+
+def _stream_end(text: str) -> bytes:
+    last = _event([{"index": 0, "delta": {"content": text}, "finish_reason": "stop"}])
+    return last + _event([], usage=_USAGE) + b"e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n"
 
 
 def _answer(text: str) -> bytes:
@@ -68,7 +69,8 @@ _FAILURES = [
 @dataclass
 class Behaviour:
     latency: float = 0.02
-    reply: str = _REPLY
+    reply: str | list[str] = _REPLY
+    """Several take turns. A stream ends in the first."""
     quota: float | None = None
     """Requests a second, from a bucket that holds one second's worth. Nothing announces it."""
     failing: float = 0.0
@@ -88,7 +90,9 @@ class Tally(msgspec.Struct):
 class _State:
     def __init__(self, behaviour: Behaviour) -> None:
         self.behaviour = behaviour
-        self.answer = _answer(behaviour.reply)
+        texts = [behaviour.reply] if isinstance(behaviour.reply, str) else behaviour.reply
+        self.answers = cycle(map(_answer, texts))
+        self.stream_end = _stream_end(texts[0])
         self.tally = Tally()
         self.draw = random.Random(0)
         self._bucket = behaviour.quota or 0.0
@@ -134,12 +138,12 @@ class _Connection(asyncio.Protocol):
             self._stream(state.behaviour.streamed_tokens)
         else:
             fails = state.draw.random() < state.behaviour.failing
-            reply = state.draw.choice(_FAILURES) if fails else state.answer
+            reply = state.draw.choice(_FAILURES) if fails else next(state.answers)
             asyncio.get_running_loop().call_later(state.behaviour.latency, self._write, reply)
 
     def _stream(self, tokens: int) -> None:
         if not self._transport.is_closing():
-            self._transport.write(_TOKEN if tokens else _STREAM_END)
+            self._transport.write(_TOKEN if tokens else self._state.stream_end)
             if tokens:
                 delay = self._state.behaviour.latency
                 asyncio.get_running_loop().call_later(delay, self._stream, tokens - 1)
