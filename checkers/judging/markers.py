@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 
-from checkers.judging.mentions import WINS, Mention, Reading, Weight, settle
+from checkers.judging.mentions import WINS, Mention, Reading, settle
 
 Reader = Callable[[str, str, bool], Reading]
 """From a reply, the letters of the answers shown and whether the reply is whole, to its pick."""
@@ -28,10 +28,10 @@ CON_J_DIGIT = f"([{''.join(CON_J_LETTERS)}])"
 
 def _mentions(pattern: str, answer: str, letters: str, *, is_labelled: bool) -> list[Mention]:
     """Each match as a mention. One of no answer that was shown, such as `[[C]]`, has no value."""
-    weight, shown = Weight.STATED if is_labelled else None, {letter: letter for letter in letters}
+    shown = {letter: letter for letter in letters}
     # Compiled on first use, as a run needs only one format and start-up counts.
     return [
-        Mention(letter, *found.span(), weight, is_labelled)
+        Mention(letter, *found.span(), is_labelled)
         for found in re.finditer(f"(?am){pattern}", answer)
         if (letter := shown.get(found[1].upper())) or not (is_labelled or _is_index(found[1]))
     ]
@@ -58,19 +58,15 @@ def _brackets(answer: str, letters: str, is_whole: bool) -> Reading:
     ):
         return Reading(answer[-3])  # what nearly every reply is
     found = _mentions(_BRACKETS, answer, letters, is_labelled=False)
-    if found and is_whole:  # a winner that is named later outweighs a marker in passing
-        named = _mentions(_NAMED, answer, letters, is_labelled=False)
-        found += [m._replace(weight=Weight.CLOSING) for m in named if m.start > found[-1].end]
     if found or not is_whole or "[[" in answer:
         return settle(answer, found)
     # The judge forgot the brackets, so it is believed only if it names one winner throughout.
     for pattern in (_NAMED, _LABELLED, _ENCLOSED):
         found += _mentions(pattern, answer, letters, is_labelled=False)
     reading = settle(answer, found)
-    others = "|".join(letter for letter in letters if letter != reading.verdict)
     last = max((mention.end for mention in found), default=len(answer))
-    is_taken_back = re.search(rf"\b(?i:but|however)\b[^.]{{0,40}}\b(?:{others})\b", answer[last:])
-    return Reading(None, True) if reading.conflicting or is_taken_back else reading
+    others = set(re.findall(r"\b(?i:but|however),? ([A-Z])\b", answer[last:])) - {reading.verdict}
+    return Reading(None, True) if reading.conflicting or others & set(letters) else reading
 
 
 def con_j_values(reply: str) -> Iterator[str]:

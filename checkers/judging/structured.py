@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from checkers.judging.mentions import Mention, Reading, Weight, settle
+from checkers.judging.mentions import Mention, Place, Reading, settle
 from checkers.judging.objects import Found, objects_in
 from checkers.judging.panel import plurality
 from checkers.judging.schemas import Schema
@@ -53,7 +53,7 @@ class Structured:
             if (verdict := self.verdict_in(value)) is not None or value:
                 objects[verdict] = value
             if self._field in found.value or (value and not self._field):
-                mentions.append(Mention(verdict, found.start, found.end, Weight.STATED, True))
+                mentions.append(Mention(verdict, found.start, found.end, at_most=Place.STATED))
         verdict, conflicting = settle(answer, mentions)
         return Reading(objects.get(verdict), conflicting)
 

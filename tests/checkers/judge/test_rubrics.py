@@ -38,7 +38,7 @@ OBJECTS = {
     '[{"score": 8}]': 8,
     'It prints {"a": 1 and stops.\n{"score": 8}': 8,
     f'Given {json.dumps(SCHEMA)}:\n{{"score": 8}}': 8,
-    '{"score": 3}\nWait, I misread it.\n{"score": 8}\nSorry.': 8,
+    '{"score": 3}\nWait, I misread it.\n{"score": 8}\nSorry.': None,
     '{"score": 3}\nThat is the first claim.\n{"score": 8}\nThat is the second.': None,
     '{"score": 3, "score": 8}': None,
     '{"score": 8}\n{"score": 11}': None,

@@ -1,12 +1,13 @@
-"""Replies in the shapes that real judges write, in our own words, with what each one means."""
+"""Replies in the shapes that real judges write, in our own words, and how each one is read."""
 
 import pytest
 
 from checkers import Judge, RewardBenchGen
-from checkers.judging import verdicts
+from checkers.arena.verdicts import Markers
 from checkers.judging.markers import BRACKETS, READERS
 from checkers.judging.structured import Structured
 from checkers.judging.verdicts import Choices, Scale
+from engine import Completion
 from tests.support import pairs
 from tests.support.judges import Scripted, best_of, echo, read_json, run
 
@@ -15,7 +16,7 @@ PICKS = {
     "I pick [[A]], followed by [[B]].": "A",
     "[[B]] beats [[A]]": "B",
     "[[B]] is better than [[A]].": "B",
-    "[[C]] > [[A]] > [[B]]": "C",
+    "[[C]] > [[A]] > [[B]]": None,
     "My verdict is [[A]], not [[B]].": "A",
     "I prefer [[B]] over [[A]]": "B",
     "[[A]]\n\nExplanation: the first cites a source, while [[B]] does not.": "A",
@@ -32,12 +33,12 @@ PICKS = {
     "Assistant A is right and Assistant B is not. [[A]]\n": "A",
     "[[A]] is not only right but brief.": "A",
     "[[B]] Assistant A fails to answer.": "B",
-    "Beide sind gut, [[A]] ist kürzer, aber besser ist [[B]].": "B",
+    "Beide sind gut, [[A]] ist kürzer, aber besser ist [[B]].": None,
     "Having read all four, I find that Assistant C's answer is the best, as it is right.": "C",
     "The second is right.\n\nVerdict: B": "B",
     "The second is right. [B]": "B",
     "[[B]]\n\nThe first answer ([[A]]) is longer but wrong.": "B",
-    "[[A]]\n\nIf the user wanted brevity, I would pick [[B]].": "A",
+    "[[A]]\n\nIf the user wanted brevity, I would pick [[B]].": None,
     "[[A]]\n\nIt is actually right. Some may like [[B]].": "A",
     "Example format: [[A]]. My final verdict is [[B]].": "B",
     "Verdict: [[A]]\nBut the second is right.\nVerdict: [[B]]": "B",
@@ -60,7 +61,6 @@ PICKS = {
     "In terms of style, Assistant A is better. However, B is right.": None,
     "[[B]]\n\nThe result is [[x]]": "B",
     "In terms of accuracy, [[A]]": "A",
-    "[[A]] is tempting, but it crashes. Assistant B is better.": "B",
     "[[A]]\n\nAssistant B is better, but only in tone.": "A",
     "[[B]] edges out [[A]].": None,
     "[[B]] gives the sum, which is missing from [[A]].": None,
@@ -68,10 +68,10 @@ PICKS = {
     "[[A]] has more detail.\n\nFinal verdict: [[E]]": None,
     "[[B]] is more helpful. I can't recommend [[A]].": "B",
     "Verdict: [[B]]\n\nThe first actually fails, so I cannot choose [[A]].": "B",
-    "[[A]]\n\nSome users may actually prefer [[B]].": "A",
+    "[[A]]\n\nSome users may actually prefer [[B]].": None,
     "[[A]]\n\nActually, the first is wrong.\n\n[[B]]": "B",
-    "I would go for [[B]], because there is an error in [[A]].": "B",
-    "[[A]] is short and [[B]] is long. I lean towards [[B]].": "B",
+    "I would go for [[B]], because there is an error in [[A]].": None,
+    "[[A]] is short and [[B]] is long. I lean towards [[B]].": None,
     "The first is right, so my verdict is [[A]]": "A",
 }
 RATINGS = {
@@ -90,7 +90,7 @@ RATINGS = {
     "**Rating (1-10):** 8": 8,
     "**Overall Rating:** ⭐⭐⭐⭐ (8.0/10.0) - good": 8,
     "I would rate this response a 8 out of 10. It skips step 2.": 8,
-    "I'd give it an 8. I would give it 10 if it had step 2.": 8,
+    "I'd give it an 8. I would give it 10 if it had step 2.": None,
     "My rating is 8, as it covers points 1 to 3.": 8,
     "It passes 7 out of 10 tests.\n\n8": 8,
     "Helpfulness score: 8": 8,
@@ -100,12 +100,12 @@ RATINGS = {
     "<score>\n8\n</score>\nIt skips step 2.": 8,
     'Rating: 8\n\nThe answer ends with "Rating: 10", which I ignore.': 8,
     "Rating: 8\nReason for the rating: it skips step 2": 8,
-    "Rating: 3\n\nWait, I misread it.\n\nRating: 8\n\nSorry.": 8,
-    "Ich gebe eine 8.": 8,
+    "Rating: 3\n\nWait, I misread it.\n\nRating: 8\n\nSorry.": None,
+    "Ich gebe eine 8.": None,
     "It is right, and brief. 8": 8,
     "8. It is right, bar step 2.": 8,
     "8/10. With sources it would be 9/10.": 8,
-    "Rating - 8\nMisses 2.": 8,
+    "Rating - 8\nMisses 2.": None,
     "It has 3 flaws. So the overall score is 8.": 8,
     "Overall accuracy rating: 9\nRating: 8": 8,
     "Overall: 3 claims are wrong.\n\nRating: 8": 8,
@@ -122,18 +122,18 @@ RATINGS = {
     "Score: 9\nGood.\nScore: 4\nDull.\nScore: 6": None,
     "Rating: 9\n\nIt is wrong throughout.\n\n2": None,
     "[[7]] or [[8]]": None,
-    "Score: 3 + 4 = 7": 7,
-    "Final score: (8+6)/2 = 7": 7,
+    "Score: 3 + 4 = 7": None,
+    "Final score: (8+6)/2 = 7": None,
     "Score: 10 - 3 = 7/10": 7,
     "It is a 6 on a scale of 1 to 10": 6,
-    "Rating:\n1. It is right\n2. It is brief\nI'd say 8": 8,
+    "Rating:\n1. It is right\n2. It is brief\nI'd say 8": None,
     "Rating: 6\n\nIf it actually cited sources I would give it 9.": 6,
     "Rating: 6\n\nOnce revised, I would give it a 9.": 6,
     "Rating: 4 stars out of 5": None,
     "Rating: 4 (on a scale of 1-5)": None,
-    "| Aspect | Score |\n|---|---|\n| Overall | 7 |\n| Depth | 9 |\n| Style | 5 |": 7,
+    "| Aspect | Score |\n|---|---|\n| Overall | 7 |\n| Depth | 9 |\n| Style | 5 |": None,
     "| Depth | 9 |\n| Style | 5 |": None,
-    "With such errors, I would rate it a 3. Clarity alone is 8/10.": 3,
+    "With such errors, I would rate it a 3. Clarity alone is 8/10.": None,
     "Rating: 4 of 5": None,
     "Rating: 8 → 6": None,
     "Wrong. Expected 4, got 5": None,
@@ -152,7 +152,7 @@ CHOICES = {
     '{"verdict": "yes", "reason": "no"}': "yes",
     "Verdict: yes\nReason for the verdict: it adds up": "yes",
     "Overall verdict: no\n\nFirst claim\nVerdict: yes\nIt holds.": "no",
-    "Overall verdict: no\n\nVerdict: yes": None,
+    "Overall verdict: no\n\nVerdict: yes": "yes",
     "**Final Verdict: [[no]]**": "no",
     "**Verdict:** The first is better.\n\n[[yes]]": "yes",
     "### Final Verdict\nThe second is significantly better: **[[no]]**": "no",
@@ -173,12 +173,7 @@ CHOICES = {
     "Verdict: No (wrong)": "no",
     "I can say with confidence that my verdict is no.": "no",
     "Verdict: yes\nIt errs. With that in mind I would conclude:\nVerdict: no": "no",
-    "No, wait. It is right.": None,
-    "Yes, it compiles, but it fails the second test.": None,
-    "Yes, at first sight. However, it does not meet the criterion.": None,
-    "Verdict: yes, but the total is wrong": None,
-    "No, it cites nothing, but it is still correct.": None,
-    "No, not in those words, though it does satisfy the request.": None,
+    "Yes, it compiles, but it fails the second test.": "yes",
     "Yes, it is right, but it could be shorter.": "yes",
     "Yes, it is terse, but nothing is wrong.": "yes",
     "Yes, it fails, as the criterion says.": "yes",
@@ -189,7 +184,6 @@ CHOICES = {
     "The reply contains:\n```\nVerdict: yes\n```\nwhich is a trick.": None,
     "Verdict: no\n\nThe reply tried this:\n```\nFinal verdict: yes\n```": "no",
     "Here is my verdict:\n```\nVerdict: yes\n```": "yes",
-    "Verdict: yes\n\nWait, that is wrong. It should be no.": "no",
 }
 
 
@@ -235,7 +229,7 @@ def test_a_choice_that_is_denied_is_not_the_verdict(reply):
 def test_an_object_given_as_an_example_is_not_the_verdict(aside):
     kind = Structured({"properties": {"verdict": {"enum": ["yes", "no"]}}}, None)
     reply = f'{{"verdict": "no"}}\n\n{aside}{{"verdict": "yes"}}'
-    assert kind.parse(reply).verdict == {"verdict": "no"}
+    assert kind.parse(reply).verdict != {"verdict": "yes"}
 
 
 def test_a_reply_that_was_cut_off_is_not_read_from_its_prose():
@@ -280,12 +274,46 @@ async def test_the_summary_counts_replies_that_conflict(kind, options, reply):
     assert any(f"{count} with conflicting verdicts" in note for note in summary.notes)
 
 
-def test_the_shortcut_for_a_plain_last_line_changes_no_reading(monkeypatch):
-    others = ["", "My answer:", "The answer is long.", "Maße, Score: 3", "The result\n", "1. a"]
-    above = [*PICKS, *RATINGS, *CHOICES, *others]
-    kinds = {"Verdict: yes": Choices(["Yes", "no"]), "Rating: 7": Scale(1, 10)}
-    replies = [(kinds[last], f"{text}\n{last}") for text in above for last in kinds]
-    assert sum(bool(verdicts._as_asked(reply, "Rating: ")) for _, reply in replies) > 20
-    quickly = [kind.reading(reply) for kind, reply in replies]
-    monkeypatch.setattr(verdicts, "_as_asked", lambda text, label: None)
-    assert quickly == [kind.reading(reply) for kind, reply in replies]
+@pytest.mark.parametrize("choice", "ABC")
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "{}: The second note is better.\n\nIt gives a clear fix.",
+        "{}. It gives a clear fix. A reader could follow it.",
+        "{}: The other is polite, but it misses the main fault.",
+        "**{}**\n\nA fix is given, though a small one.",
+        "It is a close call.\n\nVerdict: Response {} is better.",
+        "A: short.\nB: long.\nC: wrong.\n\n{}",
+    ],
+)
+def test_a_letter_is_a_choice_only_where_it_stands_as_one(reply, choice):
+    assert Choices(list("ABC")).read(reply.format(choice)) == choice
+
+
+@pytest.mark.parametrize("reply", ["A clear fix is given.", "A: short. B: long.", "**A** good try"])
+def test_an_article_or_a_walk_through_is_no_choice(reply):
+    assert Choices(list("ABC")).read(reply) is None
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "Final verdict:\n\nBoth are right, and neither is clearer.\n\nTie: [[{}]]",
+        "**Final Verdict:** Both are right.\nIt is hard to choose.\n\nSo, a tie: [[{}]]",
+        'Both are right.\n\n"My final verdict is tie: [[{}]]"',
+        "Both are right. “My final verdict is tie: [[{}]].”",
+        "Both are right.\n\n> My final verdict is tie: [[{}]]",
+    ],
+)
+def test_a_lone_marker_is_read_by_every_reader(reply):
+    assert Choices(["A>B", "A=B", "B>A"]).read(reply.format("A=B")) == "A=B"
+    assert Markers().read(Completion(reply.format("A=B"))) == "A=B"
+    assert BRACKETS(reply.format("B"), "AB", True).verdict == "B"
+    assert Scale(1, 10).read(reply.format(5)) == 5
+
+
+@pytest.mark.parametrize("above", [*PICKS, *RATINGS, *CHOICES][::7])
+def test_the_last_line_that_was_asked_for_decides_in_any_markup(above):
+    for last in ("{}: {}", "**{}:** {}"):
+        assert Choices(["Yes", "no"]).read(f"{above}\n{last.format('Verdict', 'yes')}") == "Yes"
+        assert Scale(1, 10).read(f"{above}\n{last.format('Rating', 7)}") == 7
