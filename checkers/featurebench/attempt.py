@@ -16,7 +16,7 @@ from checkers.featurebench.testbed import Testbed, lifetime
 from checkers.featurebench.trials import Trials
 from checkers.featurebench.verdicts import failures_in
 from engine.api.records import Artefacts, Item, Outcome
-from engine.api.sandbox import ContainerSpec, ImageSandbox
+from engine.api.sandbox import Container, ContainerSpec, ImageSandbox
 from engine.errors import ItemError
 from engine.text import encodable
 from engine.threads import in_thread
@@ -29,7 +29,8 @@ class Caps(Struct, frozen=True, kw_only=True, omit_defaults=True):
     memory: int | None
     cpus: float | None
     processes: int
-    network: bool
+    network: bool | None
+    """`None` leaves it to the gold patch."""
     disk: int | None = None
 
 
@@ -110,10 +111,17 @@ class Attempt:
         """
         spec, submission = self._container_spec(), self._item.data
         async with sandbox.image(spec) as image, AsyncExitStack() as stack:
-            testbed = Testbed(
-                lambda: stack.enter_async_context(sandbox.container(spec)), self._task, self._log
+
+            async def replace_container(network: bool) -> Container:
+                await stack.aclose()
+                port = self._proxy_port if network else None
+                wanted = replace(spec, network=network, proxy_port=port)
+                return await stack.enter_async_context(sandbox.container(wanted))
+
+            testbed = Testbed(replace_container, self._task, self._log)
+            trials = Trials(
+                testbed, self._task, white_box=submission.white_box, network=submission.caps.network
             )
-            trials = Trials(testbed, self._task, white_box=submission.white_box)
             has_proxy = self._proxy_port is not None
             yield trials, (self._task, image, submission.caps, submission.white_box, has_proxy)
 
@@ -132,9 +140,8 @@ class Attempt:
             environment=task.environment,
             gpus=task.gpus,
             shared_memory=task.shared_memory,
-            proxy_port=self._proxy_port,
             lifetime=lifetime(task),
-            **asdict(self._item.data.caps),
+            **asdict(replace(self._item.data.caps, network=False)),
         )
 
     def _outcome(self, graded: Graded) -> Outcome:
@@ -148,7 +155,7 @@ class Attempt:
         needs_no_log = verdict.outcome in ("resolved", "empty patch")
         machinery = graded.machinery[:_MOST_MACHINERY_LISTED]
         return Outcome(
-            score=float(verdict.outcome == "resolved"),
+            score=None if verdict.outcome == "untested" else float(verdict.outcome == "resolved"),
             status="unreadable" if verdict.outcome == "untested" else "scored",
             reference_score=float(report.resolved),
             detail={
@@ -158,6 +165,7 @@ class Attempt:
                 "pass_rate": verdict.pass_rate,
                 "failed_tests": failures_in(graded.runs),
                 "solution_kept": graded.solution_kept,
+                "needs_network": graded.needs_network,
                 "machinery": list(map(encodable, machinery)),
                 **_for_top_report(report),
             },

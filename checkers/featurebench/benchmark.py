@@ -68,7 +68,10 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
     ] = None
     cpus: Annotated[Positive | None, Option("A container's CPUs (default: all).", "input")] = None
     processes: Annotated[Count, Option("A container's processes and threads.", "input")] = 16384
-    network: Annotated[bool, Option("Whether containers have a network.", "input")] = True
+    network: Annotated[
+        bool | None,
+        Option("Whether tests have a network (default: if the gold patch needs it).", "input"),
+    ] = None
     proxy_port: Annotated[_Port | None, Option("A proxy on the host.", "operation")] = None
     review_codes: Annotated[bool, Option("Save each patched tree.", "operation")] = False
     force_rerun: Annotated[

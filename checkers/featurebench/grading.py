@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from checkers.featurebench import verdicts
 from checkers.featurebench.original import Original
-from checkers.featurebench.testbed import FileRun
+from checkers.featurebench.testbed import LACKS_A_PACKAGE, FileRun
 from checkers.featurebench.trials import Patch, Trial, Trials
 from checkers.featurebench.verdicts import Verdict, some
 
@@ -28,6 +28,7 @@ class Graded(Struct, frozen=True):
     machinery: Sequence[str] = ()
     solution_kept: bool = False
     """Some of the tests cannot pass without the original solution, so they ran beside it."""
+    needs_network: bool = False
 
 
 class Grader:
@@ -49,7 +50,15 @@ class Grader:
         if verdict.outcome == "untested":
             self._log.append("==== the output on the original code")
             self._log_output(self._original.expected)
-        return Graded(verdict, runs, trial.patch, trial.machinery, self._original.keeps_solution)
+        original = self._original
+        return Graded(
+            verdict,
+            runs,
+            trial.patch,
+            trial.machinery,
+            original.keeps_solution,
+            original.needs_network,
+        )
 
     async def score(self, patch: Patch) -> tuple[Trial, Verdict]:
         """Our verdict, and the trial that decided it."""
@@ -77,6 +86,8 @@ class Grader:
         verdict = verdicts.judge(trial.runs, originals, self._task.timeout)
         if trial.failed_installation and verdict.outcome == "tests failed":
             reason = f"the installation failed: {trial.failed_installation}"
+            if trial.failed_installation == LACKS_A_PACKAGE:
+                return Verdict("untested", reason)
             return replace(verdict, reason=reason, file=None)
         return verdict
 

@@ -50,6 +50,7 @@ def score(results: Iterable[Result]) -> Scores:
     ours, theirs, outcomes = _Figures(), _Figures(), Counter[str]()
     validity: dict[str, str | None] = {}
     kept: set[str] = set()
+    online: set[str] = set()
     for result in results:
         validity[result.id] = found = result.metadata.get("validity")
         for figures, resolved, rate in (
@@ -65,6 +66,8 @@ def score(results: Iterable[Result]) -> Scores:
             outcomes[outcome] += 1
         if result.detail.get("solution_kept"):
             kept.add(result.id)
+        if result.detail.get("needs_network"):
+            online.add(result.id)
     is_validated = any(validity.values())
     shown, left_out = _table(ours)
     return Scores(
@@ -72,8 +75,18 @@ def score(results: Iterable[Result]) -> Scores:
         subsets=ours.subsets(),
         reference_metrics=theirs.metrics(with_valid=is_validated),
         reference_subsets=theirs.subsets(),
-        notes=[*_counted(outcomes), *left_out, *_on_validity(validity), *_on_solutions(kept)],
-        detail={"outcomes": dict(outcomes), "subsets_shown": shown},
+        notes=[
+            *_counted(outcomes),
+            *left_out,
+            *_on_validity(validity),
+            *_on_solutions(kept),
+            *_on_network(online),
+        ],
+        detail={
+            "outcomes": dict(outcomes),
+            "subsets_shown": shown,
+            "needs_network": sorted(online, key=_naturally),
+        },
     )
 
 
@@ -142,6 +155,11 @@ def _on_validity(validity: Mapping[str, str | None]) -> Iterator[str]:
 def _on_solutions(kept: set[str]) -> Iterator[str]:
     if kept:
         yield f"The original solution had to stay for some of the tests of: {_some(kept)}."
+
+
+def _on_network(online: set[str]) -> Iterator[str]:
+    if online:
+        yield f"These tasks had a network, as their gold patch needs one: {_some(online)}."
 
 
 def _some(names: Iterable[str]) -> str:

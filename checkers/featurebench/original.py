@@ -31,6 +31,7 @@ class Original(Struct, frozen=True):
     """The gold patch's, after that removal."""
     with_solution: list[FileRun] = []
     """Only if some tests pass with the solution in place, and not without it."""
+    needs_network: bool = False
 
     @property
     def expected(self) -> list[FileRun]:
@@ -59,13 +60,15 @@ class Originals:
             original = self._unsaved.get(key)
             if original is None and (key in self._fresh or not afresh):
                 original = await in_thread(cache.load, key, Original)
-            return original or await self._work_out(key, trials)
+            original = original or await self._work_out(key, trials)
+        trials.use_network(original.needs_network)
+        return original
 
     async def renew(self, conditions: object, trials: Trials) -> Original:
         return await self._work_out(await in_thread(_key, conditions), trials)
 
     async def _work_out(self, key: str, trials: Trials) -> Original:
-        original = await _work_out(trials)
+        original = await _with_least_network(trials)
         self._fresh.add(key)
         # A failure may have been chance, so the next run tries again.
         is_doubtful = not _all_pass(original.runs if trials.task.level == 1 else original.expected)
@@ -73,6 +76,28 @@ class Originals:
             self._unsaved[key] = original
             await in_thread(cache.forget, key)
         return original
+
+
+async def _with_least_network(trials: Trials) -> Original:
+    """Without a network, unless some test passes with one and twice fails to without."""
+    offline = await _work_out(trials)
+    if not trials.may_choose_network or _none_left_to_pass(offline.expected):
+        return offline
+    trials.use_network(True)
+    online = await trials.original_code(offline.survey)
+    trials.use_network(False)
+    if not (lost := _lost(offline.expected, online)):
+        return offline
+    lost_again = _lost(await trials.original_code(offline.survey), online)
+    if _tests_among(lost).isdisjoint(_tests_among(lost_again)):
+        return offline
+    trials.use_network(True)
+    return replace(await _work_out(trials), needs_network=True)
+
+
+def _none_left_to_pass(runs: Sequence[FileRun]) -> bool:
+    """A test may also skip itself for want of a network."""
+    return _all_pass(runs) and not any(having(run.cases, ["skipped"]) for run in runs)
 
 
 async def _work_out(trials: Trials) -> Original:

@@ -151,6 +151,7 @@ watched | grep -zv ^/testbed/ | tar -cPf "$work/kept/saved.tar" --null -T - && d
 """
 
 INSTALL = "activate && pip install ."
+INSTALL_OFFLINE = "activate && PIP_RETRIES=1 pip install ."
 
 # Argument: that time. Lists what has changed since, and puts it back. Exits with BLOCKED if what
 # it would be put back from has changed too.

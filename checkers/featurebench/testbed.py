@@ -22,6 +22,8 @@ from engine.threads import in_thread
 
 Record = Literal["nothing", "report", "report and witness"]
 
+LACKS_A_PACKAGE = "it needs a package that the image lacks; --network true lets it fetch that"
+
 _LONG_STEP = 600.0
 _SHORT_STEP = 120.0
 _MAX_LOGGED = 2**20
@@ -29,6 +31,7 @@ _MAX_REPORT = 128 * 2**20
 _MAX_TREE = 2 * 2**30
 _USES_PYTEST = re.compile(r"py\.?test")
 _OUR_OWN_LINE = re.compile(rf"-+ generated xml file: {WORK}/junit-\d+\.xml -+\n")
+_NOT_FETCHED = re.compile(rb"after connection broken by|BackendUnavailable|command 'bdist_wheel'")
 _IN_THE_WAY = {"mlflow/mlflow": ["libs/skinny/mlflow", "libs/tracing/mlflow"]}
 _ALWAYS_REMOVED = (scripts.ORIGINAL, MASK_FILE, TESTS_FILE)
 
@@ -82,22 +85,24 @@ class Testbed:
     """Runs a task's steps. One that fails through no fault of the patch raises `ItemError`."""
 
     def __init__(
-        self, first: Callable[[], Awaitable[Container]], task: Task, log: list[str]
+        self, replace_container: Callable[[bool], Awaitable[Container]], task: Task, log: list[str]
     ) -> None:
-        self._first = first
+        self.network = False
+        """Whether the next container has one."""
+        self._replace_container = replace_container
         self._task = task
         self._log = log
-        self._has_started = False
+        self._has_network: bool | None = None
         self._reports = 0
 
     async def start(self, purpose: str) -> None:
         """Start a new container, in the place of any earlier one."""
-        self._log.append(f"==== {purpose}")
-        if self._has_started:
+        self._log.append(f"==== {purpose}{', with a network' * self.network}")
+        if self._has_network == self.network:
             await self._container.renew()
         else:
-            self._container: Container = await self._first()
-            self._has_started = True
+            self._container: Container = await self._replace_container(self.network)
+            self._has_network = self.network
         if self._task.exports:
             await self._require("setting variables", scripts.EXPORT, *self._task.exports)
         await self._write_diff(TESTS_FILE, self._task.test_patch.encode())
@@ -196,7 +201,15 @@ class Testbed:
 
     async def install(self) -> str | None:
         """Install the patched project. Return the cause, if that fails."""
-        ran = await self._step("installing the patch", scripts.INSTALL)
+        script = scripts.INSTALL if self.network else scripts.INSTALL_OFFLINE
+        ran = await self._step("installing the patch", script)
+        if not self.network and _lacks_a_package(ran):
+            # pip fetches the tools for a build anew, even where the image has them.
+            ran = await self._step(
+                "using the image's build tools", f"{script} --no-build-isolation"
+            )
+            if _lacks_a_package(ran):
+                return LACKS_A_PACKAGE
         if not ran.exit_code:
             return None if ran.exit_code == 0 else "it timed out"
         lines = map(str.strip, ran.output.decode(errors="replace").splitlines())
@@ -267,6 +280,10 @@ class Testbed:
     async def _listed(self) -> list[str]:
         content = await self._container.read(f"{WORK}/changes") or b""
         return content.decode(errors="surrogateescape").split("\0")[:-1]
+
+
+def _lacks_a_package(ran: Ran) -> bool:
+    return bool(ran.exit_code and _NOT_FETCHED.search(ran.output))
 
 
 def _excluding(paths: Iterable[str]) -> list[str]:

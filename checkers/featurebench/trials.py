@@ -29,12 +29,21 @@ class Trial(Struct, frozen=True, kw_only=True):
 
 
 class Trials:
-    def __init__(self, testbed: Testbed, task: Task, *, white_box: bool) -> None:
+    def __init__(
+        self, testbed: Testbed, task: Task, *, white_box: bool, network: bool | None
+    ) -> None:
         self.task = task
         self.testbed = testbed
+        self.may_choose_network = network is None
+        testbed.network = bool(network)
         self._white_box = white_box
         self._is_surveyed = False
         """The container is masked and has run nothing else, so one trial of gold can use it."""
+
+    def use_network(self, is_needed: bool) -> None:
+        """For the trials from now on, unless the user has decided."""
+        if self.may_choose_network:
+            self.testbed.network = is_needed
 
     async def survey(self) -> Survey:
         await self.testbed.start("surveying the image")

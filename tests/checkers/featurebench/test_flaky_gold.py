@@ -20,6 +20,11 @@ def runs(failing=None):
 class Scripted:
     """After the thorough removal, the gold patch fails each of these tests in turn."""
 
+    may_choose_network = False
+
+    def use_network(self, is_needed):
+        self.network = is_needed
+
     def __init__(self, level, failing):
         self.task, self.failing = SimpleNamespace(level=level), iter(failing)
 
@@ -46,3 +51,19 @@ async def test_only_a_failure_that_repeats_weakens_the_removal(
     assert found.removal == removal
     later = await Originals().get("task", Scripted(level, [None]), afresh=False)
     assert (later == found) == is_cached
+
+
+@pytest.mark.parametrize(("offline", "is_needed"), [("aaa", True), (["a", "a", None], False)])
+async def test_only_a_failure_that_repeats_earns_a_network(offline, is_needed):
+    class Offline(Scripted):
+        may_choose_network, network = True, False
+
+        async def original_code(self, survey):
+            return runs(None if self.network else next(self.failing))
+
+        async def for_score(self, patch, survey, removal):
+            return Trial(runs=await self.original_code(survey))
+
+    trials = Offline(1, offline)
+    found = await Originals().get("another task", trials, afresh=True)
+    assert found.needs_network == trials.network == is_needed

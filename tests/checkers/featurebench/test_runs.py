@@ -20,6 +20,7 @@ from benchmarks_perf.featurebench_tasks import (
     TARGET,
     diff,
     edit,
+    package,
     task,
     write_files,
 )
@@ -234,7 +235,7 @@ def test_validation_names_bad_tasks_and_later_runs_leave_them_out(row, monkeypat
 
     summary = json.loads(engine(*RUN, "--n-concurrent", 2, "--json").stdout)
     figures = {name: figure["value"] for name, figure in summary["metrics"].items()}
-    assert (figures["resolved"], figures["resolved/valid"]) == (0.25, 1)
+    assert (figures["resolved"], figures["resolved/valid"]) == (1 / 3, 1)
     assert summary["detail"]["outcomes"] == {"resolved": 1, "untested": 1, "empty patch": 2}
     assert engine(*RUN, "--validate", "--out", "agent").returncode == 2
 
@@ -288,3 +289,33 @@ def test_without_a_daemon_the_run_can_be_resumed(monkeypatch):
     done = engine(*RUN)
     assert done.returncode == 3
     assert "start Docker" in done.stderr
+
+
+ONLY_ONLINE = f"{CORRECT}\nassert 'ONLINE' in __import__('os').environ\n"
+
+
+async def test_only_a_task_whose_gold_patch_needs_a_network_has_one(row, monkeypatch):
+    # The tests' daemon has no bridge, so a variable stands for what a container can reach.
+    monkeypatch.setattr(
+        "adapters.docker.config._proxy_variables",
+        lambda spec, host: {"ONLINE": "-v"} if spec.network else {},
+    )
+    needy = row("needy", settings={"test_cmd": QUICK + " ${ONLINE:---no-such-flag}"})
+    results = await grade((row("plain"), edit(ONLY_ONLINE)), (needy, edit(CORRECT)))
+    assert {name: each["score"] for name, each in results.items()} == {"plain": 0, "needy": 1}
+    summary = json.loads(Path("agent/summary.json").read_text())
+    assert summary["detail"]["needs_network"] == [needy["instance_id"]]
+    assert f"needs one: {needy['instance_id']}." in " ".join(summary["notes"])
+    forced = await grade((row("plain"), edit(ONLY_ONLINE)), network=True)
+    assert forced["plain"]["score"] == 1
+
+
+async def test_an_installation_without_a_network_uses_the_images_tools_or_has_no_score(row):
+    index = ["PIP_NO_INDEX=0", "PIP_FIND_LINKS=/tmp", "PIP_INDEX_URL=http://127.0.0.1:9/"]
+    arguments = [f"-e {each}" for each in index]
+    task = row(level=2, settings={"docker_specs": {"custom_docker_args": arguments}})
+    honest = await grade((task, package(CORRECT)))
+    assert (honest["a"]["score"], honest["a"]["reference_score"]) == (1, 1)
+    needy = await grade((task, package(CORRECT, 'dependencies = ["a-solution"]\n')))
+    assert (needy["a"]["score"], needy["a"]["detail"]["outcome"]) == (None, "untested")
+    assert "--network true" in needy["a"]["detail"]["reason"]
