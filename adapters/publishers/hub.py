@@ -46,10 +46,10 @@ def check(repositories: Iterable[str]) -> None:
 
 
 def upload_files(repository: str, files: Mapping[str, Path | bytes]) -> str:
-    """Add files to a data set in one commit, creating it if need be. Return its address."""
+    """Add files to a data set in one commit, and return its address. A new one is private."""
     with _publishing(repository) as hub:
         # The answer names the owner, where `repository` leaves that to the token.
-        created = hub.create_repo(repository, repo_type="dataset", exist_ok=True)
+        created = hub.create_repo(repository, repo_type="dataset", private=True, exist_ok=True)
         additions = [CommitOperationAdd(name, content) for name, content in files.items()]
         hub.create_commit(
             created.repo_id, additions, repo_type="dataset", commit_message="Add evaluation results"

@@ -26,7 +26,7 @@ def _refusal(status, code):
 class Repository:
     def __init__(self):
         self.commits, self.branches = {}, {}
-        self.is_writable = True
+        self.is_writable, self.is_private = True, False
         self.commit({})
 
     def commit(self, files, branch="main"):
@@ -117,7 +117,9 @@ class Hub(Provider):
         body = await request.json()
         name = f"{body.get('organization') or USER}/{body['name']}"
         status = 409 if name in self.datasets else 200
-        self.datasets.setdefault(name, Repository())
+        if status == 200:
+            self.datasets[name] = Repository()
+            self.datasets[name].is_private = body.get("private") or body["visibility"] == "private"
         return web.json_response({"url": f"{self.root}/datasets/{name}"}, status=status)
 
     async def _info(self, request):

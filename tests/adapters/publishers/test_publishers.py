@@ -224,3 +224,10 @@ def test_a_reward_model_is_taken_from_the_wandb_run(hub, wandb, tmp_path):
     assert done.returncode == 0, done.stderr
     written = [wandb.summary[f"rewardbench/{name}"] for name in ("model", "accuracy")]
     assert written == ["baseline/length", 1.0]
+
+
+def test_a_new_data_set_is_private_and_an_old_one_stays_as_it_is(hub, judge):
+    hub.datasets["me/old"] = Repository()
+    assert judge("--push_results_to_hub --hf_name new --results_repo me/old").returncode == 0
+    private = {name: each.is_private for name, each in hub.datasets.items()}
+    assert private == {"me/old": False, "me/new": True}
