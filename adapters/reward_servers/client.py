@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from adapters.local.rewards import chosen_output
 from adapters.local.settings import Settings
-from adapters.reward_servers.protocols import Protocol, Text
+from adapters.reward_servers.protocols import SERVERS_LIMIT, Protocol, Text
 from adapters.reward_servers.texts import TextWriter
 from engine.api.models import Assessment, ChatModel, ChatRequest, Completion, Message
 from engine.api.records import Usage
@@ -79,7 +79,7 @@ class RewardClient:
             if fault.kind not in _OTHER_PROTOCOL:
                 raise
             self._protocol = await self._probe(fault)
-            if self._protocol is likeliest:
+            if self._protocol is likeliest and not self._settings.max_length:
                 raise
             return await self._score(self._protocol, messages)
         self._protocol = likeliest
@@ -103,7 +103,7 @@ class RewardClient:
         settings, text = self._settings, Text(messages)
         if not protocol.applies_template or settings.force_chat_template or settings.tokenizer:
             text = await in_thread(self._write, protocol, messages, limiter=self._thread)
-        outputs, tokens = await self._post(protocol, text)
+        text, outputs, tokens = await self._post_to_fit(protocol, text)
         if not math.isfinite(score := chosen_output(outputs, settings.head_output)):
             raise Fault("unusable", f"the score is not a number: {score}")
         setup = {
@@ -112,13 +112,27 @@ class RewardClient:
             "chat_template": text.template,
         }
         detail: dict[str, Any] = {"setup": setup}
-        # vLLM does not say whether it cut a text, but one that it did has exactly this length.
-        if text.ids or (text.written is None and tokens == settings.max_length):
+        if text.ids or text.cut_to:
             detail["truncated"] = True
         return Completion(_json(Assessment([score], detail)), usage=Usage(tokens, cost=0.0))
 
     def _write(self, protocol: Protocol, messages: Sequence[Message]) -> Text:
         return self._writer.write(messages, needs_template=not protocol.takes_pairs)
+
+    async def _post_to_fit(self, protocol: Protocol, text: Text) -> tuple[Text, list[float], int]:
+        """No server says whether it cut a text, so it may cut only one that has proved too long."""
+        if (most := self._settings.max_length) and protocol.can_cut:
+            for cut_to in (most, SERVERS_LIMIT):
+                try:
+                    outputs, tokens = await self._post(protocol, text)
+                except Fault as fault:
+                    if fault.kind != "rejected" or self._protocol is None:
+                        raise
+                else:
+                    if text.cut_to or text.ids or tokens <= most:
+                        return text, outputs, tokens
+                text = replace(text, cut_to=cut_to)
+        return text, *await self._post(protocol, text)
 
     async def _post(self, protocol: Protocol, text: Text) -> tuple[list[float], int]:
         """The model's outputs, and the tokens that it read if the server says."""

@@ -10,6 +10,8 @@ from adapters.local.settings import Settings
 from engine.api.models import Message
 from engine.errors import InputError
 
+SERVERS_LIMIT = -1  # as vLLM spells it
+
 _NUMBERED_LABEL = re.compile(r"LABEL_\d+")
 
 
@@ -22,6 +24,8 @@ class Text(Struct, frozen=True):
     ids: list[int] | None = None
     """The tokens, if the text had to be cut."""
     template: str | None = "the server's"
+    cut_to: int | None = None
+    """The tokens that the server is to cut it to, or `SERVERS_LIMIT`."""
 
 
 class Protocol(Struct, frozen=True):
@@ -32,16 +36,17 @@ class Protocol(Struct, frozen=True):
     applies_template: bool = False
     takes_pairs: bool = False
     """It can score a question and an answer with no template."""
+    can_cut: bool = True
 
 
 def _vllm(text: Text, settings: Settings) -> dict[str, Any]:
     # `activation` is the name in releases before 0.11.1, which would else give probabilities.
     body: dict[str, Any] = {"model": settings.model, "use_activation": False, "activation": False}
+    if text.cut_to:
+        body["truncate_prompt_tokens"] = text.cut_to
+        body["truncation_side"] = settings.truncation_side or "right"
     if text.written is not None:
         return {**body, "input": text.ids or text.written}
-    if settings.max_length:
-        body["truncate_prompt_tokens"] = settings.max_length
-        body["truncation_side"] = settings.truncation_side or "right"
     return {**body, "messages": to_builtins(text.messages)}
 
 
@@ -59,7 +64,7 @@ def _tei(text: Text, settings: Settings) -> dict[str, Any]:
     return {
         "inputs": pair if text.written is None else text.written,
         "raw_scores": True,
-        "truncate": bool(settings.max_length),
+        "truncate": bool(text.cut_to),
         "truncation_direction": (settings.truncation_side or "right").title(),
     }
 
@@ -82,7 +87,7 @@ def _probs(reply: Any) -> Sequence[float]:
 PROTOCOLS = (
     Protocol("vLLM", "/classify", _vllm, _probs, applies_template=True),
     # Not its /v1/classify, which gives only probabilities.
-    Protocol("SGLang", "/classify", _sglang, lambda reply: reply["embedding"]),
+    Protocol("SGLang", "/classify", _sglang, lambda reply: reply["embedding"], can_cut=False),
     Protocol("vLLM", "/classify", _vllm, _probs),  # for a model that has no chat template
     Protocol("Text Embeddings Inference", "/predict", _tei, _by_label, takes_pairs=True),
     Protocol(

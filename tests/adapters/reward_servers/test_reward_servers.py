@@ -92,7 +92,7 @@ def test_a_providers_key_limit_and_replicas_are_used(server, monkeypatch):
 def test_it_works_for_version_2_and_as_a_reward(server):
     row = {"id": 1, "subset": "Math", "prompt": "Q", "chosen": ["long"], "rejected": ["a", "b"]}
     [result] = run(server, [row], kind=RewardBench2)
-    assert (result.score, server.bodies[0]["truncate_prompt_tokens"]) == (1, 2048)
+    assert result.score == 1
     with RewardFunction(RewardBench(model="org/rm", base_url=server.url)) as reward:
         assert reward(["Q", "Q"], ["yes", "x" * 600]) == [-6, None]
 
@@ -148,3 +148,40 @@ def test_a_server_that_takes_no_tokens_is_sent_the_text_that_is_left_after_the_c
     sent = [tokens.encode(body["inputs"]) for body in server.bodies]
     assert [tiny.BOS, *tiny.ids_of(long, "chosen")[-59:]] in sent
     assert result.detail["truncated"]
+
+
+def small_tei(body):
+    if len(body["inputs"][1]) > 512 and not body["truncate"]:
+        said = "Input validation error: `inputs` must have less than 512 tokens. Given: 600"
+        return web.json_response({"error": said, "error_type": "Validation"}, status=422)
+    return [{"score": min(len(body["inputs"][1]), 512), "label": "LABEL_0"}]
+
+
+def vllm_of(limit):
+    def respond(body):
+        cut, length = body.get("truncate_prompt_tokens"), len(body["messages"][-1]["content"])
+        if (cut or length) > limit:
+            return failure(400, f"This model's maximum context length is {limit} tokens.")
+        read = min(length, limit if cut in (None, -1) else cut)
+        return {"data": [{"probs": [read]}], "usage": {"prompt_tokens": read}}
+
+    return respond
+
+
+@pytest.mark.usefixtures("no_transformers")
+@pytest.mark.parametrize(
+    ("path", "respond", "max_length"),
+    [
+        ("/predict", small_tei, 2048),
+        ("/classify", vllm_of(512), 2048),
+        ("/classify", vllm_of(512), 512),
+        ("/classify", vllm_of(4096), 512),
+    ],
+)
+def test_rows_that_are_cut_are_counted_whichever_limit_is_lower(path, respond, max_length):
+    lengths = [600] * 4 + [512] + [20] * 5
+    rows = [row | {"chosen": "x" * n} for row, n in zip(pairs(10), lengths, strict=True)]
+    with RewardServer(path, respond) as server:
+        results = run(server, rows, "run", preset="run_rm", max_length=max_length)
+    assert tiny.scores(results)[::2] == [512] * 5 + [20] * 5
+    assert json.loads(Path("run/summary.json").read_bytes())["detail"]["truncated_rows"] == 4
