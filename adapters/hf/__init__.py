@@ -3,7 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 
 from adapters.hf.recipes import Batch, Head, Recipe
-from adapters.hf.registry import find_recipe
+from adapters.hf.registry import find_recipe, recipe_digest
 from adapters.local.settings import checked_settings
 from adapters.local.starting import start
 from engine.api.models import ChatModel, ModelSpec, RewardModel
@@ -30,4 +30,5 @@ def open_reward(spec: ModelSpec) -> AbstractAsyncContextManager[RewardModel]:
     recipe = find_recipe(settings)
     if recipe.render_pair and not settings.allow_pairwise:
         raise InputError(f"{spec.name} only compares two answers, and this run scores each alone")
-    return start("adapters.hf.classifier:serve", spec.gpus, settings, recipe)
+    code = recipe_digest(recipe, settings)
+    return start("adapters.hf.classifier:serve", spec.gpus, settings, recipe, code=code)

@@ -35,7 +35,7 @@ def _build(weights: Weights) -> tuple[LocalReward, Batcher[Encoded, float]]:
     writer = ChatTokenizer(settings)
     if settings.ref_model and not settings.tokenizer:
         _check_same_vocabulary(writer, settings.ref_model, settings)
-    recipe = Recipe(loader="AutoModelForCausalLM", quantized=settings.quantize_unregistered)
+    recipe = Recipe(loader="AutoModelForCausalLM", quantized=True)
     policy = weights.load(settings.model, settings.revision, recipe)
     reference = settings.ref_model and weights.load(settings.ref_model, None, recipe)
     wanted = settings.max_length or _MAX_LENGTH

@@ -48,7 +48,7 @@ class Recipe(Struct, frozen=True, kw_only=True):
     """The defaults describe a standard sequence classifier."""
 
     name: str = "custom"
-    """Stands for the recipe in the run's identity. Change it when scores would change."""
+    """Stands for the recipe in the run's identity."""
     loader: str | Head | Callable[..., Any] = "AutoModelForSequenceClassification"
     """A class of transformers by name, a `Head`, or a function like `from_pretrained`."""
     pipeline: Callable[[Batch], Any] = call_model
@@ -66,5 +66,6 @@ class Recipe(Struct, frozen=True, kw_only=True):
     truncates: bool = True
 
     quantized: bool = False
+    """Whether the leaderboard loads it in 8 bits."""
     dtype: str | None = None
     model_type: str = "Seq. Classifier"

@@ -106,14 +106,16 @@ class Weights:
             log.info(
                 "The recipe for %s sets %s, so %s is not used", recipe.name, recipe.dtype, asked
             )
+        on_gpu = "float16" if self.settings.leaderboard_precision else "auto"
         # Most CPUs only emulate 16-bit arithmetic, which is many times slower.
-        return recipe.dtype or asked or ("float16" if self._ordinals else "float32")
+        return recipe.dtype or asked or (on_gpu if self._ordinals else "float32")
 
     def _is_quantized(self, recipe: Recipe, dtype: str) -> bool:
         if self.settings.quantized is not None:
             return self.settings.quantized
         is_spared = dtype == "bfloat16" or _LLAMA_3.search(self.settings.model)
-        return bool(recipe.quantized and self._ordinals and not is_spared)
+        is_usual = recipe.quantized and self.settings.leaderboard_precision == "8 bits"
+        return bool(is_usual and self._ordinals and not is_spared)
 
     def _placement(self) -> dict[str, Any]:
         if len(self._ordinals) < 2:

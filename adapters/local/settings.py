@@ -33,7 +33,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     torch_dtype: str | None = None
     attn_implementation: str | None = None
     quantized: bool | None = None
-    quantize_unregistered: bool = False
+    leaderboard_precision: Literal["8 bits", "float16"] | None = None
+    """The default on a GPU where published scores are reproduced. Otherwise it is the model's."""
 
     recipe: Any = None
     head_output: int | None = None

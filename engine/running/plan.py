@@ -137,7 +137,7 @@ def make_plan(
     needs, gpus = benchmark.needs(), GpuShare(resources.gpus)
     members = resolve_chat(chat_options(benchmark), needs, resources.providers, gpus)
     reward = resolve_reward(needs, resources.providers, gpus)
-    manifest = _manifest(benchmark, needs, members)
+    manifest = _manifest(benchmark, needs, members, reward)
     # Its items must be drawn as those of a run that it is compared with, or takes replies from.
     baseline = benchmark.against if benchmark.against and is_run(benchmark.against) else None
     others = filter(None, (baseline, reuse := chat_options(benchmark).reuse))
@@ -174,9 +174,11 @@ def made_by(benchmark: Benchmark, weights: Mapping[str, str]) -> str:
     return digest((code, options.recorded(benchmark, "scoring"), weights))[:16]
 
 
-def _manifest(benchmark: Benchmark, needs: Needs, members: Sequence[Member]) -> Manifest:
+def _manifest(
+    benchmark: Benchmark, needs: Needs, members: Sequence[Member], reward: object
+) -> Manifest:
     kind, variants = type(benchmark), [member.variant for member in members]
-    weights = _weights(needs, members)
+    weights = _weights(needs, members, reward)
     return Manifest(
         benchmark=plugins.name_of("benchmarks", kind),
         source=plugins.source_of(kind),
@@ -195,14 +197,18 @@ def _manifest(benchmark: Benchmark, needs: Needs, members: Sequence[Member]) -> 
     )
 
 
-def _weights(needs: Needs, members: Sequence[Member]) -> dict[str, str]:
-    """A digest of each local model's files. A setting may name more, such as a tokenizer."""
-    names = [member.name for member in members if member.local and not member.own]
+def _weights(needs: Needs, members: Sequence[Member], reward: object) -> dict[str, str]:
+    """Each local model's files, and its loader's `version`. A setting may name more files."""
+    loaders: dict[str, object] = {m.name: m.local for m in members if m.local and not m.own}
     if isinstance(needs.reward, str):
-        names.append(needs.reward)
+        loaders[needs.reward] = reward
     settings = [value for value in needs.settings.values() if isinstance(value, str)]
-    found = {name: files_digest([name, name.partition("/")[2], *settings]) for name in names}
-    return {name: files for name, files in found.items() if files}
+    found = {
+        name: files_digest([name, name.partition("/")[2], *settings])
+        + getattr(loader, "version", "")
+        for name, loader in loaders.items()
+    }
+    return {name: known for name, known in found.items() if known}
 
 
 def _cheapest_first(members: Sequence[Member]) -> list[int]:

@@ -42,6 +42,10 @@ class Source(Struct, frozen=True):
         split = split or ("filtered" if name == CORE_SET else "all" if are_subsets else None)
         return cls(dataset, split, are_subsets)
 
+    @property
+    def is_leaderboards(self) -> bool:
+        return isinstance(self.dataset, str) and self.dataset in (CORE_SET, *_PRIOR_SET_NAMES)
+
 
 class PairReader:
     """Makes a row into its pairs: each chosen answer against each rejected one."""

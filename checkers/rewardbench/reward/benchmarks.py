@@ -55,7 +55,11 @@ class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
             raise InputError("the candidates of run_bon are not public: give your own `dataset`")
         preset = PRESETS[self.preset]
         preset = replace(preset, truncates=preset.truncates or self.force_truncation)
-        return self._needs_under(preset, allow_pairwise=self.preset != "run_bon")
+        return self._needs_under(
+            preset,
+            allow_pairwise=self.preset != "run_bon",
+            is_leaderboards=self._source.is_leaderboards,
+        )
 
     def items(self, data: Data) -> AsyncIterator[Item[RewardRow]]:
         items = read_candidates(
@@ -178,7 +182,8 @@ class RewardBench2(RewardBenchmark, kw_only=True, frozen=True):
     """
 
     def needs(self) -> Needs:
-        return self._needs_under(PRESETS["run_v2"], allow_pairwise=False)
+        is_usual = self.dataset is None or _name(self.dataset) == best_of.V2_SET
+        return self._needs_under(PRESETS["run_v2"], allow_pairwise=False, is_leaderboards=is_usual)
 
     def items(self, data: Data) -> AsyncIterator[Item[best_of.BestOf]]:
         items = best_of.read_rows(data, self.dataset, split=self.split)

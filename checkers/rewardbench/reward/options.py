@@ -40,7 +40,7 @@ class Preset(Struct, frozen=True, kw_only=True):
     truncation_side: str | None = "left"
     """`None` leaves it to the tokenizer."""
     template: str | None = None
-    quantizes: bool = True
+    precision: str = "8 bits"
     ref_free_type: str | None = None
 
 
@@ -49,7 +49,7 @@ PRESETS: Mapping[str, Preset] = {
     "run_rm": Preset(template="tulu"),
     "run_dpo": Preset(template="tulu", ref_free_type="avg"),
     "run_bon": Preset(template="tulu"),
-    "run_v2": Preset(truncation_side=None, quantizes=False),
+    "run_v2": Preset(truncation_side=None, precision="float16"),
 }
 
 
@@ -83,7 +83,7 @@ class RewardBenchmark(Benchmark, kw_only=True, frozen=True):
 
     torch_dtype: Annotated[
         Literal["float16", "bfloat16", "float32", "float64"] | None,
-        Option("By default float16 on a GPU, and float32 on a CPU."),
+        Option("By default the model's own on a GPU, and float32 on a CPU."),
     ] = None
     attn_implementation: Annotated[
         Literal["eager", "sdpa", "flash_attention_2"] | None, Option("How attention is computed.")
@@ -172,7 +172,7 @@ class RewardBenchmark(Benchmark, kw_only=True, frozen=True):
         model, revision = self._subject
         return {**super().identity(), "model": label(model), "revision": revision}
 
-    def _needs_under(self, preset: Preset, *, allow_pairwise: bool) -> Needs:
+    def _needs_under(self, preset: Preset, *, allow_pairwise: bool, is_leaderboards: bool) -> Needs:
         if self.quantized and self.not_quantized:
             raise InputError("`quantized` and `not_quantized` do not go together")
         if self.force_chat_template and not self.chat_template:
@@ -188,7 +188,7 @@ class RewardBenchmark(Benchmark, kw_only=True, frozen=True):
             "revision": revision,
             "fallback_template": preset.template,
             "quantized": self.quantized or (False if self.not_quantized else None),
-            "quantize_unregistered": preset.quantizes,
+            "leaderboard_precision": preset.precision if is_leaderboards else None,
             "ref_free_type": ref_free_type,
             "allow_pairwise": allow_pairwise,
         }
