@@ -3,9 +3,10 @@
 import logging
 import pkgutil
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sized
 from functools import cached_property
 from itertools import zip_longest
+from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 
 from checkers.ifeval import descriptions, outcomes, prompts
 from checkers.ifeval.config import read_options
-from checkers.ifeval.examples import DEFAULT_SET, PromptRow, default_file
+from checkers.ifeval.examples import DEFAULT_SET, PromptRow, WholeRow, default_file
 from checkers.ifeval.prompts import Instructed, Task
 from checkers.ifeval.registry import (
     InstructionRegistry,
@@ -29,7 +30,6 @@ from checkers.responses.source import Responses
 from engine.api.benchmark import CommandLine, FinishedRun, Needs, Weighting
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.descriptions import Description
-from engine.api.models import Message
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
 from engine.api.records import Item, Outcome, Result, Scores
@@ -73,7 +73,9 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
             value_name="DATA",
         ),
     ] = None
-    language: Annotated[Literal["en", "ru"], Option("The language of the prompts.")] = "en"
+    language: Annotated[
+        Literal["en", "ru"] | None, Option("The language of the prompts (default: en).")
+    ] = None
     registry: Annotated[
         InstructionRegistry | str | None,
         Option(
@@ -107,35 +109,46 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
         self._own_code  # noqa: B018 - reads files, so not on the event loop
         return replace(super().needs(), compute=True)
 
+    def identity(self) -> dict[str, Any]:
+        return {**super().identity(), "language": self.language or "en"}
+
     async def items(self, data: Data) -> AsyncIterator[Item[Task]]:
         # At a temperature of 0, every sample would be the same.
         temperature = float(self.samples > 1) if self.members else None
+        # A trainer's rows may be in any language, and one of them must not stop the training.
+        assumes_english = not (self.language or self.registry) and isinstance(
+            self.dataset, PathLike | Sized
+        )
         async for prompt, responses in self._responses.of(self._prompts, data, self.dataset):
+            if assumes_english and prompts.is_cyrillic(prompt.example.prompt):
+                raise prompt.row.error("the prompt is in Cyrillic: give --language ru, or en")
             try:
                 checks_of(prompt.example, self._registry)
             except InputError as error:
                 raise prompt.row.error(str(error)) from None
-            if self.members and len(prompt.turns) > 1:
+            if self.members and isinstance(given := prompt.row.value.prompt, list) and given[1:]:
                 raise prompt.row.error("`prompt` has several turns: give `responses` to it instead")
             if (self.pass_k or 1) > len(responses) and responses[0].problem != "missing":
                 count = f"prompt {prompt.id} has {len(responses)} response(s)"
                 raise prompt.row.error(f"`pass_k` is {self.pass_k}, but {count}")
             for attempt, response in enumerate(responses, 1):
-                yield prompt.item(
-                    Task.of(prompt.example, self._own_code, response, temperature), attempt
-                )
+                yield prompt.item(Task.of(prompt, self._own_code, response, temperature), attempt)
 
     def _prompts(self, data: Data) -> AsyncIterator[Instructed]:
         if self.dataset is None:
             return prompts.read_prompts(
-                data.rows(DEFAULT_SET, PromptRow, **default_file(self.language))
+                data.rows(DEFAULT_SET, PromptRow, **default_file(self.language or "en"))
             )
-        return prompts.read_prompts(data.rows(self.dataset, PromptRow))
+        are_answered = not self.members and self.responses is None
+        return prompts.read_prompts(
+            data.rows(self.dataset, PromptRow if are_answered else WholeRow)
+        )
 
     async def evaluate(self, item: Item[Task], ports: Ports) -> Outcome:
         outcome = await self._check(item, ports)
         if not self.keep_inputs:
             outcome.detail["prompt"] = ""
+            outcome.detail.pop("columns", None)
             if not self.members:
                 outcome.detail["response"] = None
         return outcome
@@ -144,9 +157,8 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
         task = item.data
         if task.missing:
             return outcomes.unanswered(task)
-        question = [Message("user", task.example.prompt)]
         reply = await self._responses.reply(
-            task.saved, question, ports, temperature=task.temperature
+            task.saved, task.question, ports, temperature=task.temperature
         )
         texts = (reply.text, reply.answer)
         ours, theirs = await ports.compute(grade_twice, task.example, *texts, self._registry)
@@ -156,7 +168,7 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
 
     def summarize(self, results: Iterable[Result]) -> Scores:
         pass_at_k = pass_at_k_credits(self.pass_k, hard=self.pass_k_hard or self.samples > 1)
-        return summarize(results, pass_at_k, None if self.registry else self.language)
+        return summarize(results, pass_at_k)
 
     def headline_weights(self, subsets: Collection[str | None]) -> Weighting:
         return Weighting(by_group=True)

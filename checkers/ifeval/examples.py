@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from checkers.conversations.columns import column_of
+from checkers.conversations.columns import PROMPT_COLUMNS, column_of, has_content, prompt_in
 from checkers.conversations.messages import as_text
 from checkers.ifeval.arguments import without_nulls
 from engine.api.models import Message
@@ -15,6 +15,7 @@ from engine.errors import InputError, unknown
 
 DEFAULT_SET = "kaleinaNyan/instruction-following-eval"
 _DEFAULT_FILES = {"en": "en.jsonl", "ru": "ru.jsonl"}
+_BESIDE_THE_PROMPT = [name for name in PROMPT_COLUMNS if name != "prompt"]
 
 Key = int | float | str | None
 
@@ -42,7 +43,7 @@ class PromptRow(Struct):
         if self.prompt is not None or not isinstance(self.content, str):
             return self
         try:
-            return msgspec.json.decode(self.content, type=PromptRow)
+            return msgspec.json.decode(self.content, type=type(self))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise InputError(f"`content` is not a prompt record: {error}") from None
 
@@ -52,13 +53,30 @@ class PromptRow(Struct):
             name = "prompt" if row.prompt is None else "instruction_id_list"
             raise InputError(f"missing the field `{name}`")
         kwargs = [None] * len(row.instruction_id_list) if row.kwargs is None else row.kwargs
-        prompt = row.prompt if isinstance(row.prompt, str) else as_text(row.turns())
+        if not isinstance(prompt := row.prompt, str):
+            prompt = as_text(column_of({"prompt": prompt}, "prompt"))
         return InputExample(row.instruction_id_list, prompt, list(map(without_nulls, kwargs)))
 
+    def columns(self) -> dict[str, Any]:
+        """What else the row puts to a model, such as its system text."""
+        found = {name: getattr(self, name, None) for name in _BESIDE_THE_PROMPT}
+        return {name: value for name, value in found.items() if has_content(value)}
+
     def turns(self) -> Sequence[Message]:
+        if columns := self.columns():
+            return prompt_in({"prompt": self.prompt, **columns})
         if isinstance(self.prompt, str):
             return [Message("user", self.prompt)]
         return column_of({"prompt": self.prompt}, "prompt")
+
+
+WholeRow: Any = msgspec.defstruct(
+    "WholeRow",
+    [(name, Any, None) for name in _BESIDE_THE_PROMPT],
+    bases=(PromptRow,),
+    module=__name__,
+)
+"""A row that a model is to answer, or that saved responses are joined to."""
 
 
 def as_example(record: InputExample | Mapping[str, Any] | str) -> InputExample:

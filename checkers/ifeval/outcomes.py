@@ -34,6 +34,7 @@ def answered(task: Task, reply: Completion, ours: Verdict, theirs: Verdict | Non
             reference=theirs and {"strict": theirs.strict, "loose": theirs.loose},
             odd_keywords=odd_keywords(task.example.kwargs),
             finish=reply.finish != "stop" and reply.finish,
+            columns=task.columns,
             had_reasoning=answer != reply.text,
             **_doubts_about_file(task, reply),
         ),

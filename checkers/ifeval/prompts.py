@@ -1,18 +1,19 @@
 """A run's items: each prompt, checked, once for each of its responses or samples."""
 
+import re
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from checkers.conversations.columns import column_of, conversation_of
+from checkers.conversations.columns import column_of, conversation_of, prompt_in
 from checkers.conversations.messages import as_text
 from checkers.ifeval.examples import InputExample, PromptRow
 from checkers.responses.layouts import FAILED, Response, response_in
 from checkers.responses.prompts import Prompt
 from checkers.responses.source import TO_BE_WRITTEN
-from engine.api.models import Finish
+from engine.api.models import Finish, Message
 from engine.api.records import Item
 from engine.datasets.rows import Row, is_null
 from engine.digests import digest
@@ -32,13 +33,30 @@ class Task(Struct, frozen=True, omit_defaults=True):
     missing: bool = False
     failed: bool = False
     finish: Finish = "stop"
+    columns: dict[str, Any] = {}
+    """What else the row puts to the model, such as its system text."""
 
     @classmethod
     def of(
-        cls, example: InputExample, own_code: str, saved: Response, temperature: float | None
+        cls, prompt: "Instructed", own_code: str, saved: Response, temperature: float | None
     ) -> "Task":
         problems = saved.problem == "missing", saved.problem == "failed"
-        return cls(example, own_code, saved.text, temperature, *problems, saved.finish)
+        return cls(
+            prompt.example,
+            own_code,
+            saved.text,
+            temperature,
+            *problems,
+            saved.finish,
+            prompt.columns,
+        )
+
+    @property
+    def question(self) -> Sequence[Message]:
+        text = self.example.prompt
+        if self.columns and self.temperature is not None:
+            return prompt_in({"prompt": text, **self.columns})
+        return [Message("user", text)]
 
     @property
     def saved(self) -> Response:
@@ -52,6 +70,7 @@ class Task(Struct, frozen=True, omit_defaults=True):
 
 class Instructed(Prompt):
     example: InputExample
+    columns: dict[str, Any]
 
     def own_responses(self) -> Sequence[Response]:
         if (response := self.row.value.response) is msgspec.UNSET:
@@ -69,6 +88,10 @@ class Instructed(Prompt):
         return Item(self.id, task, attempt, group=group, task=self.example, origin=self.row.origin)
 
 
+def is_cyrillic(prompt: str) -> bool:
+    return not prompt.isascii() and len(re.findall("[А-я]", prompt)) > len(prompt) / 2
+
+
 def instructions_in(group: str | None) -> list[str]:
     return msgspec.json.decode(group or "[]", type=list[str])[1:]
 
@@ -77,9 +100,10 @@ async def read_prompts(rows: AsyncIterator[Row[PromptRow]]) -> AsyncIterator[Ins
     async for row in rows:
         try:
             example = (record := row.value.unwrapped()).example()
+            turns = record.turns()
         except InputError as error:
             raise row.error(str(error)) from None
-        yield Instructed(row, record.turns(), row.written(record.key), example)
+        yield Instructed(row, turns, row.written(record.key), example, record.columns())
 
 
 def reward_row(row: Mapping[str, Any]) -> dict[str, Any] | None:

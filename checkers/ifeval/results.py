@@ -1,6 +1,5 @@
 """From a run's results to its scores, and to the original's output files."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -17,7 +16,6 @@ from engine.api import reasoning
 from engine.api.records import Estimate, Result, Scores
 from engine.storage.log import replace_file, replace_json
 
-_CYRILLIC = re.compile("[А-я]")
 _NAMED_IN_A_NOTE = 10
 _REMARKS = {
     "odd_keywords": (
@@ -102,18 +100,12 @@ class _Figures:
         return {name: estimate for group in groups for name, estimate in group.items()}
 
 
-def summarize(
-    results: Iterable[Result], pass_at_k: Mapping[str, Credit], language: str | None
-) -> Scores:
-    """`language` is that of the rules, unless they are the user's own."""
+def summarize(results: Iterable[Result], pass_at_k: Mapping[str, Credit]) -> Scores:
     ours, theirs = _Figures(pass_at_k), _Figures(pass_at_k)
     missing: list[str] = []
     remarks: Counter[str] = Counter()
-    scripts: Counter[str] = Counter()
     doubts = _ReasoningDoubts()
     for prompt in _by_prompt(results):
-        if wording := prompt.prompt:
-            scripts["ru" if _CYRILLIC.search(wording) else "en"] += 1
         ours.add(prompt.instructions, *prompt.as_ours())
         theirs.add(prompt.instructions, *prompt.as_reference())
         if "missing" in prompt.results[0].detail:
@@ -127,16 +119,9 @@ def summarize(
         subsets=ours.plain.strict.subsets(),
         reference_metrics=theirs.metrics(),
         reference_subsets=theirs.plain.strict.subsets(),
-        notes=[*_doubts(language, scripts), *_notes(missing, remarks), *doubts.notes()],
+        notes=[*_notes(missing, remarks), *doubts.notes()],
         detail={"missing": missing, "loose_subsets": ours.plain.loose.subsets()},
     )
-
-
-def _doubts(language: str | None, scripts: Counter[str]) -> Iterator[str]:
-    """Warn if the prompts seem to be in another language, which would only lower the score."""
-    for likely, count in scripts.most_common(1):
-        if language and count > scripts[language]:
-            yield f"Scored as `{language}`, but the prompts' alphabet suggests --language {likely}."
 
 
 def _notes(missing: list[str], remarks: Counter[str]) -> Iterator[str]:

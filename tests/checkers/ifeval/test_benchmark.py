@@ -219,7 +219,7 @@ async def test_the_null_filled_layout_scores_as_the_plain_one(tmp_path):
     )
 
 
-async def test_the_default_set_is_the_languages_and_the_wrong_language_is_remarked_on(tmp_path):
+async def test_the_default_set_is_the_languages(tmp_path):
     """A local folder that has the repository's name and layout stands in for the Hub."""
     prompts, responses = EXAMPLES / "prompts_ru.jsonl", EXAMPLES / "responses_ru.jsonl"
     folder = tmp_path / "kaleinaNyan/instruction-following-eval"
@@ -227,8 +227,6 @@ async def test_the_default_set_is_the_languages_and_the_wrong_language_is_remark
     write_jsonl(folder / "ru.jsonl", [{"content": json.dumps(row)} for row in read_jsonl(prompts)])
     right = await run(responses=responses, language="ru")
     assert (right.metrics["prompt_strict"].value, right.notes) == (2 / 3, [])
-    (note,) = (await run(dataset=prompts, responses=responses)).notes
-    assert "--language ru" in note
 
 
 async def test_an_endless_source_of_prompts_is_streamed():
@@ -251,7 +249,7 @@ def test_editing_an_own_rule_scores_again_without_asking_again(tmp_path, provide
     for text in (source, source.replace("<= most", "<= most + 1")):
         (tmp_path / "mine.py").write_text(text, encoding="utf-8")
         env = {**os.environ, "PYTHONPATH": "."}
-        done = engine("run", "ifeval", "--registry", "mine:german", *words, env=env)
+        done = engine("run", "ifeval", "--registry", "mine:german", *words, "-o", "run", env=env)
         scores.append(json.loads(done.stdout)["metrics"]["prompt_strict"]["value"])
     assert (scores, len(provider.bodies)) == ([0, 1], 1)
 
@@ -308,3 +306,25 @@ async def test_a_prompts_exact_words_outrank_a_key_that_is_off_by_one():
 async def test_keys_that_a_data_frame_made_fractions(tmp_path):
     (saved := tmp_path / "responses.csv").write_text("Key,Response\n1.0,No commas.\n")
     assert (await run(dataset=[prompt(1)], responses=saved)).metrics["prompt_strict"].value == 1
+
+
+async def test_the_model_gets_the_whole_row_and_so_does_whatever_reads_its_folder():
+    row = {"prompt": "Hi.", "instruction_id_list": ["punctuation:no_comma"]}
+    rows = [row | {"system": "In French.", "history": [["Q", "A"]]}, row | {"system": "In German."}]
+    model = Scripted(**{"In French.": ["Salut"], "In German.": ["Hallo"]})
+    async with Engine() as running:
+        await running.run(IFEval(model=model, dataset=rows), "run")
+        again = await running.run(IFEval(dataset=rows, responses="run"), "again")
+    assert sorted([turn.content for turn in each.messages] for each in model.requests) == [
+        ["In French.", "Q", "A", "Hi."],
+        ["In German.", "Hi."],
+    ]
+    assert (again.counts.scored, again.skipped) == (2, {})
+
+
+def test_russian_prompts_are_not_scored_by_english_rules_unasked():
+    row = {"prompt": "Ответь без запятых.", "instruction_id_list": ["punctuation:no_comma"]}
+    words = ("run", "ifeval", "--dataset", write_jsonl("p.jsonl", [row | {"response": "Да"}]))
+    refused = in_process(*words)
+    assert (refused.returncode, "--language ru" in refused.stderr) == (2, True)
+    assert in_process(*words, "--language", "en").returncode == 0
