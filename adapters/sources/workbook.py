@@ -14,7 +14,8 @@ def read(location: Location) -> Iterator[RawRow]:
     path, location.all_text = location.name, True
     try:
         with CalamineWorkbook.from_path(path) as book:
-            sheets = [s for name in book.sheet_names if (s := book.get_sheet_by_name(name)).height]
+            every = (book.get_sheet_by_name(n, load_merged_cells=False) for n in book.sheet_names)
+            sheets = [sheet for sheet in every if sheet.height]
     except CalamineError as error:
         raise InputError(f"{path}: cannot be read as a workbook: {error}") from None
     if len(sheets) > 1:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import pairs, read_jsonl
-from tests.support.hub import Hub
+from tests.support.hub import Hub, Repository
 
 # The libraries read their settings as they are imported, which takes seconds: one process does all.
 SCRIPT = """
@@ -42,6 +42,8 @@ async def main(mirror, old):
         "no split": await ids("me/pairs", split="dev"),
         "no revision": await ids("me/pairs", revision="nope"),
         "no set": await ids("me/nothing"),
+        "no config": await ids("me/configs"),
+        "config": await ids("me/configs", config="hard"),
         "bars are off": datasets.are_progress_bars_disabled(),
     }))
 
@@ -83,6 +85,10 @@ def loaded(tmp_path_factory):
             "new": hub.add_dataset("me/pairs", train=pairs(2), test=pairs(1, start=5)),
             "draft": hub.add_dataset("me/pairs", "draft", train=pairs(1, start=9)),
         }
+        configs = [{"config_name": n, "data_files": f"{n}.jsonl"} for n in ("easy", "hard")]
+        files = {"easy.jsonl": '{"id": 1}\n', "hard.jsonl": '{"id": 2}\n'}
+        hub.datasets["me/configs"] = Repository()
+        hub.datasets["me/configs"].commit(files | {"README.md": f"---\nconfigs: {configs}\n---\n"})
         hub.add_dataset("allenai/reward-bench-2", test=[best_of])
         hub.add_dataset(
             "allenai/pref-test-sets",
@@ -132,6 +138,11 @@ def test_prior_sets_have_a_subset_for_each_split_that_is_kept(loaded):
         "pref-sets",
         "pref-sets-scores",
     ]
+
+
+def test_one_of_several_configs_must_be_named(loaded):
+    assert loaded["no config"].endswith("--dataset-config: easy, hard")
+    assert loaded["config"][0] == [2]
 
 
 def test_a_revision_is_a_commit_or_a_branch(loaded):

@@ -211,3 +211,10 @@ async def test_one_pair_raises_rather_than_guess(provider):
         await run_judge_pair("?", "a", "b", Scripted(""), model_modifier="prometeus")
     with pytest.raises(InputError, match="answer_b"):
         await run_judge_pair("?", "a", [{"role": "user", "content": "?"}], Scripted(""))
+
+
+async def test_a_judge_that_always_says_a_gets_half_of_pairs_that_come_one_at_a_time():
+    rows = [{"prompt": f"Q{n}", "chosen": "Yes.", "rejected": "No."} for n in range(200)]
+    async with Engine() as engine, engine.scorer(RewardBenchGen(model=Scripted("[[A]]"))) as scorer:
+        scores = [(await scorer.score([row]))[0].score for row in rows]
+    assert 80 < sum(scores) < 120

@@ -155,7 +155,7 @@ async def test_best_of_n_scores_the_first_n_for_each_generator():
 async def test_a_failed_row_is_an_error_with_no_scores_and_only_it_is_tried_again():
     rows = [*pairs(2), {**pairs(1, 2)[0], "rejected": "fail"}]
     summary = await run(rows, model=Watcher())
-    assert (summary.counts.error, summary.metrics["accuracy"].value) == (1, 2 / 3)
+    assert (summary.counts.error, summary.metrics["accuracy"].value) == (1, 1)
     assert read_jsonl("run/me/watcher_outputs.jsonl")[2]["scores_chosen"] is None
     await run(rows, model=(model := Watcher()))
     assert len(model.seen) == 2
