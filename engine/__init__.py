@@ -4,9 +4,10 @@ The names below are the public interface. The modules that define them are inter
 """
 
 from engine.analysis.compare import compare
+from engine.analysis.export import load_rows
 from engine.api.benchmark import Benchmark, CommandLine, FinishedRun, Needs, Responder, Weighting
 from engine.api.chat_benchmark import ChatBenchmark
-from engine.api.descriptions import Description, RunDescription, Table, Text, Vote
+from engine.api.descriptions import Answered, Description, RunDescription, Table, Text, Vote
 from engine.api.models import (
     ChatModel,
     ChatRequest,
@@ -41,6 +42,7 @@ from engine.running.scorer import Scorer
 from engine.tasks import gather
 
 __all__ = [
+    "Answered",
     "Artefacts",
     "Benchmark",
     "ChatBenchmark",
@@ -88,4 +90,5 @@ __all__ = [
     "Weighting",
     "compare",
     "gather",
+    "load_rows",
 ]

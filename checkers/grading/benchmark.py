@@ -17,7 +17,7 @@ from checkers.responses.prompts import ID_COLUMNS, name_in, text_in
 from checkers.responses.source import TO_BE_WRITTEN, Responses
 from engine.api.benchmark import CommandLine, Needs, Weighting
 from engine.api.chat_benchmark import ChatBenchmark
-from engine.api.descriptions import Description
+from engine.api.descriptions import Answered, Description, answered
 from engine.api.models import Completion, Message
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
@@ -168,6 +168,22 @@ class Grader(ChatBenchmark, Generic[G], kw_only=True, frozen=True):
     @classmethod
     def describe_result(cls, result: Result, data: Any) -> Description:
         return descriptions.describe(result, data)
+
+    @classmethod
+    def samples_of(cls, result: Result, data: Any, row: Any) -> Iterator[Answered]:
+        case = data or {}
+        own = {"prompt": case.get("prompt"), "response": case.get("response", {}).get("text")}
+        for sample in answered(own | result.detail, cls.score_of(result)):
+            context = cls.context_of(data["gold"]) if data else ""
+            *earlier, last = (turn for turn in sample.prompt if turn != Message("system", context))
+            if context not in last.content:
+                last = Message(last.role, f"{last.content}\n\n{context}")
+            yield replace(sample, prompt=[*earlier, last], was_asked="asked" in case)
+
+    @classmethod
+    def context_of(cls, gold: Any) -> str:
+        """A problem's `context`, from its gold as JSON values."""
+        return ""
 
     def reward_row(self, row: dict[str, Any]) -> dict[str, Any] | None:
         if self.members or self.responses is not None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from msgspec.structs import replace
 
-from checkers.judge import checklist, descriptions, labels, scores
+from checkers.judge import checklist, descriptions, labels, samples, scores
 from checkers.judge.cases import Case, CaseReader, Sources
 from checkers.judge.rubric import Rubric
 from checkers.judging.answering import AnsweringPanel
@@ -18,7 +18,7 @@ from checkers.responses import turns
 from checkers.responses.layouts import Response
 from checkers.responses.source import TO_BE_WRITTEN, Responses
 from engine.api.benchmark import FinishedRun, Needs, Weighting
-from engine.api.descriptions import Description, RunDescription
+from engine.api.descriptions import Answered, Description, RunDescription
 from engine.api.models import Message
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
@@ -211,6 +211,11 @@ class Judge(AnsweringPanel, kw_only=True, frozen=True):
     @classmethod
     def describe_run(cls, summary: Summary) -> RunDescription:
         return descriptions.describe_run(summary)
+
+    @classmethod
+    def samples_of(cls, result: Result, data: Any, row: Any) -> Iterable[Answered]:
+        score = cls.score_of(result)
+        return () if score is None or not data else samples.samples_of(result, score, data, row)
 
     def reward_row(self, row: dict[str, Any]) -> dict[str, Any]:
         if self._sources.adds_responses:

@@ -6,6 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from msgspec import convert
 from msgspec.structs import replace
 
 from checkers.conversations.messages import as_text, is_given
@@ -69,6 +70,10 @@ class MultipleChoice(Grader[Key], kw_only=True, frozen=True):
     def instruct(self, question: str, gold: Key) -> str:
         parts = [question] if gold.listed in question else [question, gold.listed]
         return "\n\n".join([*parts, _INSTRUCTION])
+
+    @classmethod
+    def context_of(cls, gold: Any) -> str:
+        return convert(gold, Key).listed
 
     def shown(self, gold: Key) -> Fields:
         return {

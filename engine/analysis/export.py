@@ -4,8 +4,9 @@ import csv
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
+from os import PathLike
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import msgspec
 from msgspec import Struct
@@ -18,6 +19,9 @@ from engine.errors import InputError
 from engine.storage.folder import SavedRun
 from engine.storage.log import Log
 from engine.text import as_cell
+
+if TYPE_CHECKING:
+    import pyarrow
 
 Row = dict[str, Any]
 
@@ -161,19 +165,43 @@ def _cell(value: object) -> object:
 
 
 def write_parquet(export: Export, path: Path) -> None:
-    """Write the table. A column whose values have no one type holds their JSON, as text."""
-    import pyarrow
     import pyarrow.parquet
+
+    batches = _batches_of(export)
+    with pyarrow.parquet.ParquetWriter(path, batches.schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+
+
+def load_rows(run: str | PathLike[str]) -> "pyarrow.Table":
+    """A run's own rows with their verdicts, as `engine export --rows` writes them.
+
+    For a frame, call `.to_pandas()` on the table, or give it to `polars.from_arrow`.
+    """
+    with SavedRun(Path(run).expanduser()) as saved, closing(Log.temporary()) as spool:
+        return _batches_of(of_rows(saved, spool)).read_all()
+
+
+def _batches_of(export: Export) -> "pyarrow.RecordBatchReader":
+    """A column whose values have no one type holds their JSON, as text."""
+    import pyarrow
 
     types = _arrow_types(export)
     schema = pyarrow.schema([(name, types[name] or pyarrow.string()) for name in export.columns])
-    with pyarrow.parquet.ParquetWriter(path, schema) as writer:
-        for group in _groups(export.rows()):
-            columns = [[row.get(name) for row in group] for name in export.columns]
-            for name, values in zip(export.columns, columns, strict=True):
-                if types[name] is None:
-                    values[:] = (None if each is None else as_text(each) for each in values)
-            writer.write_table(pyarrow.table(columns, schema=schema))
+
+    def column(name: str, group: list[Row]) -> list[Any]:
+        values = [row.get(name) for row in group]
+        return (
+            values
+            if types[name] is not None
+            else [None if v is None else as_text(v) for v in values]
+        )
+
+    batches = (
+        pyarrow.record_batch([column(name, group) for name in export.columns], schema=schema)
+        for group in _groups(export.rows())
+    )
+    return pyarrow.RecordBatchReader.from_batches(schema, batches)
 
 
 def _arrow_types(export: Export) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import (
     AsyncIterator,
     Callable,
@@ -19,7 +19,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 from msgspec import Struct
 
 from engine.api import options
-from engine.api.descriptions import Description, RunDescription, describe_plainly
+from engine.api.descriptions import (
+    Answered,
+    Description,
+    RunDescription,
+    answered,
+    describe_plainly,
+)
 from engine.api.models import ChatModel, RewardModel
 from engine.api.options import Count, Fraction, Option
 from engine.api.python import PythonSpec
@@ -240,6 +246,16 @@ class Benchmark(Struct, kw_only=True, frozen=True, dict=True):
     @classmethod
     def describe_run(cls, summary: Summary) -> RunDescription:
         return RunDescription()
+
+    @classmethod
+    def samples_of(cls, result: Result, data: Any, row: Any) -> Iterable[Answered]:
+        """A scored result as training data. By default, a `prompt` and a `response`, if any.
+
+        Those are looked for in its `detail`, and then in its `data` and its `row` as JSON values.
+        """
+        places = (each for each in (result.detail, data, row) if isinstance(each, dict))
+        known = [{name: each[name] for name in each if each[name]} for each in places]
+        return answered(ChainMap(*known), cls.score_of(result))
 
     # As a reward
 

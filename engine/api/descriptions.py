@@ -6,6 +6,7 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
+from engine.api.models import Message, saved_reply
 from engine.api.records import Estimate, Result
 
 Mark = Literal["right", "partial", "wrong"]
@@ -62,6 +63,18 @@ class Description(Struct, frozen=True, kw_only=True):
     """More columns for `engine export --rows`, which puts `engine_` before their names."""
 
 
+class Answered(Struct, frozen=True):
+    """A response that was scored, for `engine export --best` and `--pairs`."""
+
+    prompt: Sequence[Message]
+    answer: Sequence[Message]
+    """The assistant's turn without reasoning, and any turns after it."""
+    score: float
+    finish: str = "stop"
+    was_asked: bool = False
+    """It answers the item's first request, which then stands in place of `prompt`."""
+
+
 class Table(Struct, frozen=True):
     headings: Sequence[str]
     rows: Sequence[Sequence[str | Estimate]]
@@ -88,6 +101,18 @@ def describe_plainly(result: Result, data: Any, hidden: Collection[str] = ()) ->
         inputs=inputs_in(data, hidden),
         findings=texts_in(detail, hidden),
     )
+
+
+def answered(fields: Mapping[str, Any], score: float | None) -> Iterator[Answered]:
+    """The sample in a `prompt`, which is a text or messages, a `response` and a `finish`."""
+    prompt, response = fields.get("prompt"), fields.get("response")
+    if isinstance(prompt, str) and prompt:
+        prompt = [{"role": "user", "content": prompt}]
+    is_prompt = isinstance(prompt, list) and prompt and all(map(_is_turn, prompt))
+    if is_prompt and isinstance(response, str) and score is not None:
+        reply = saved_reply(response, finish=fields.get("finish", "stop"))
+        answer = [Message("assistant", reply.answer)]
+        yield Answered(msgspec.convert(prompt, list[Message]), answer, score, reply.finish)
 
 
 def mark_of(result: Result) -> Mark | None:

@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_t
 
 import msgspec
 
+from engine.datasets.frames import as_rows, is_frame
 from engine.errors import InputError, unknown
 from engine.text import without_credentials, without_secrets
 
@@ -155,13 +156,15 @@ def build(
 
 
 def checked(benchmark: S) -> S:
-    """Hold a Python caller's arguments to the same types as flags."""
+    """Hold a Python caller's arguments to the same types as flags, and read frames as rows."""
     values = {
         field.name: field.convert(getattr(benchmark, field.name))
         for field in fields(type(benchmark)).values()
         if field.option.written is None
     }
     changed = {name: value for name, value in values.items() if value != getattr(benchmark, name)}
+    given = msgspec.structs.asdict(benchmark)
+    changed |= {name: as_rows(value) for name, value in given.items() if is_frame(value)}
     return msgspec.structs.replace(benchmark, **changed) if changed else benchmark
 
 

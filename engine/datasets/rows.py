@@ -26,6 +26,7 @@ import msgspec
 from msgspec import Struct
 
 from engine.datasets.columns import Columns, Renaming, folded
+from engine.datasets.frames import as_rows
 from engine.datasets.nesting import check_nesting
 from engine.datasets.sources import Location, raw_rows
 from engine.errors import InputError
@@ -151,10 +152,9 @@ class Data:
                 where["config"] = self._config[1]
             location = Location(name=fspath(dataset), columns=known, skipped=self.skipped, **where)
             return self._stored_rows(location, kind, rename)
-        if hasattr(dataset, "columns"):
-            raise InputError('give a data frame as its rows, such as `frame.to_dict("records")`')
+        dataset = as_rows(dataset)
         if isinstance(dataset, Mapping) or not isinstance(dataset, Iterable | AsyncIterable):
-            raise InputError("a data set is a path, a Hub id, or an iterable of rows")
+            raise InputError("a data set is a path, a Hub id, a frame or an iterable of rows")
         return self._given_rows(dataset, kind, rename)
 
     async def _stored_rows(

@@ -19,6 +19,7 @@ from engine.api.benchmark import STOPPING_OPTIONS, Benchmark
 from engine.api.contract import check_benchmark
 from engine.api.records import ItemHeader, Result, failed
 from engine.calls.billing import Budget, BudgetReached
+from engine.datasets.frames import as_rows, is_frame
 from engine.datasets.rows import Data, Row
 from engine.digests import digest
 from engine.errors import InputError, RunStopped, describe
@@ -65,6 +66,8 @@ class Scorer:
         after some of these rows were paid for, their results are returned, and the next call
         raises. The scorer can be used again after either.
         """
+        if is_frame(rows):
+            rows = await in_thread(as_rows, rows)
         if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
             raise InputError(f"`score` takes a list of rows, not {type(rows).__name__}")
         wanted = [await self._job.read(row, number) for number, row in enumerate(rows, 1)]

@@ -1,12 +1,12 @@
 """RewardBench, versions 1 and 2, with reward models."""
 
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable, Iterator
 from functools import partial
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from msgspec import to_builtins
+from msgspec import convert, to_builtins
 from msgspec.structs import replace
 
 from checkers.conversations.columns import column_of, prompt_in
@@ -20,6 +20,8 @@ from checkers.rewardbench.reward.summary import Rewards, Setups
 from checkers.rewardbench.scoring.best_of import best_of_outcome, best_of_weights, summarize_best_of
 from checkers.rewardbench.scoring.sections import SECTIONS, Credits, headline_weights
 from engine.api.benchmark import FinishedRun, Needs, Weighting
+from engine.api.descriptions import Answered
+from engine.api.models import Message, saved_reply
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
 from engine.api.records import Item, Outcome, Result, Scores, Summary
@@ -117,6 +119,14 @@ class RewardBench(RewardBenchmark, kw_only=True, frozen=True):
         elif root := self.output_dir or run.folder:
             self._write_outputs(root, run, outline)
         delivery.deliver(self, run, report)
+
+    @classmethod
+    def samples_of(cls, result: Result, data: Any, row: Any) -> Iterator[Answered]:
+        conversations = convert(data, RewardRow).conversations() if data else ()
+        for (*prompt, last), score in zip(conversations, result.detail["scores"], strict=False):
+            if prompt and last.role == "assistant":
+                reply = saved_reply(last.content)
+                yield Answered(prompt, [Message(last.role, reply.answer)], score, reply.finish)
 
     def reward_row(self, row: dict[str, Any]) -> dict[str, Any]:
         """Only the conversation is kept, as a training set may also hold pairs or candidates."""
