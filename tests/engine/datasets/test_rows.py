@@ -155,10 +155,9 @@ async def test_lists_that_a_table_has_flattened_are_not_scored_as_text(cell):
 
 
 @pytest.mark.parametrize("kind", [RewardBench, RewardBench2])
-async def test_a_data_frame_is_told_how_to_give_its_rows(kind):
+async def test_a_data_frame_is_not_taken_for_the_default_set(kind):
     frame = pyarrow.Table.from_pylist(ROWS).to_pandas()
-    with pytest.raises(InputError, match="to_dict"):
-        await Engine().run(kind(model="baseline/length", dataset=frame))
+    assert (await Engine().run(kind(model="baseline/length", dataset=frame))).counts.scored == 2
 
 
 async def test_a_generator_that_is_used_up_is_no_complete_run():
