@@ -30,7 +30,8 @@ def test_a_step_is_trained_on_the_file(policy, kind, method, suffix, reader):
 
     write_jsonl("rows.jsonl", ROWS)
     assert main(["run", "math", "--dataset", "rows.jsonl", "--out", "run"]) == 0
-    assert main(["export", "run", f"--{kind}", "--out", file := f"data.{suffix}"]) == 0
+    file = f"data.{suffix}"
+    assert main(["export", "run", f"--{kind}", "--out", file]) == 0
     data = datasets.load_dataset(reader, data_files=file, split="train", cache_dir="cache")
     settings = {
         "max_steps": 1,
