@@ -43,8 +43,8 @@ _MARKED_RATING = rf"(?ix) (?: [^\w\-\u2212.] | _ | an?\  ){{0,24}}? {_RATING}"
 _BARE_RATINGS = (
     rf"(?ix) \A {_MARKUP} {_RATING} (?= {_MARKUP} (?: [.\n] | [-\u2013\u2014]\  | \Z ) )",
     rf"(?ix) (?: [\n。>] | (?<![\d\s])[.!] ) {_MARKUP} {_RATING} (?= (?:</\w+>|[^\w?%])* \Z )",
-    rf"""(?ix) \b(?:give|rate) \ (?:it|this|the) (?:\ (?:answer|response))? (?:\ an?)?
-        (?:\ (?:rating|score)\ of)? \ [*_]* {_RATING}""",
+    rf"""(?ix) \b(?: (?:give|rate) \ (?:it|this|the) (?:\ answer|\ response)? (?:\ as)? (?:\ an?)?
+        | an? (?:\ overall)? \ (?:rating|score) \ of ) \ [*_]* {_RATING}""",
     rf"(?ix) (?<![\w/.,\-\u2212\u2013]) (?<!\d\ to\ |\d\ or\ ) {_NUMBER} {_TOP} {_RATING_ENDS}",
 )
 """A number that is the first or the last sentence, "I give it an 8", and "8/10"."""

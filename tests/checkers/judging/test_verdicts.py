@@ -94,6 +94,7 @@ RATINGS = {
     "My rating is 8, as it covers points 1 to 3.": 8,
     "It passes 7 out of 10 tests.\n\n8": 8,
     "Helpfulness score: 8": 8,
+    "It skips step 2, so it deserves a score of 8.": 8,
     "Score: 3 (fails to answer)": 3,
     "Feedback: good. [RESULT] 8": 8,
     "So $\\boxed{8}$": 8,

@@ -77,3 +77,32 @@ async def test_labels_follow_rows_that_have_no_ids():
     labels = write_jsonl("labels.jsonl", [row | {"label": row["say"]} for row in drawn])
     summary = await judged(range(31), labels=labels)
     assert (summary.metrics["agreement"].value, len(judge.requests)) == (1, 31)
+
+
+async def test_an_arena_tells_rows_with_one_prompt_apart_by_their_ids():
+    rows = [{"id": name, "prompt": "Sum it up.", "documents": [name]} for name in ("x", "y")]
+    saved = [{"id": row["id"], "prompt": "Sum it up.", "response": row["id"]} for row in rows]
+    answers, judge = (
+        [write_jsonl("a.jsonl", saved), write_jsonl("b.jsonl", saved[::-1])],
+        Scripted("[[A=B]]"),
+    )
+    async with Engine() as engine:
+        summary = await engine.run(Arena(model=judge, dataset=rows, answers=answers))
+    shown = [re.findall(r"\b[xy]\b", each.messages[-1].content) for each in judge.requests]
+    assert summary.counts.scored == 2 and {"".join(each) for each in shown} == {"xxx", "yyy"}
+
+
+async def test_a_batchs_commentary_is_no_part_of_its_answer():
+    def said(phase, text):
+        parts = [{"type": "output_text", "text": text}]
+        return {"type": "message", "role": "assistant", "phase": phase, "content": parts}
+
+    body = {
+        "status": "completed",
+        "output": [said("commentary", "Hm, so"), said("final_answer", "Hi")],
+    }
+    saved = [{"custom_id": "1", "response": {"status_code": 200, "body": body}, "error": None}]
+    rows = [{"key": 1, "prompt": "Q", "instruction_id_list": ["punctuation:no_comma"]}]
+    async with Engine() as engine:
+        summary = await engine.run(IFEval(dataset=rows, responses=saved))
+    assert summary.metrics["prompt_strict"].value == 1

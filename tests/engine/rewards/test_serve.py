@@ -339,3 +339,10 @@ def test_openrlhfs_query_is_taken_apart(start, turn, end, answerer):
     [row] = request.rows()
     assert row["prompt"] == [{"role": "user", "content": "Hi?"}]
     assert (row["response"], row["topic"]) == ("Hello.\n", "cats")
+
+
+@pytest.mark.parametrize("start", ["cats, at length.", "<pad><pad>Tell me of cats, at length."])
+def test_openrlhfs_query_may_have_a_cut_or_padded_prompt(start):
+    end = "<|im_end|>\n<|im_start|>assistant\n"
+    row = openrlhf._row(1, f"{start}{end}Hello.", f"Tell me of cats, at length.{end}", None)
+    assert row["response"] == "Hello."
