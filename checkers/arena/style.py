@@ -4,8 +4,9 @@ import re
 from typing import NamedTuple
 
 _FENCED = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
-_HEADER = re.compile(r"^ {0,3}#{1,6}[ \t]", re.MULTILINE)
-_LIST_ITEM = re.compile(r"^[ \t]*(?:[-*+]|\d{1,9}[.)])[ \t]", re.MULTILINE)
+# A pattern that begins with a newline is found many times as fast as one with `^`.
+_HEADER = re.compile(r"\n {0,3}#{1,6}[ \t]")
+_LIST_ITEM = re.compile(r"\n[ \t]*(?:[-*+]|\d{1,9}[.)])[ \t]")
 _BOLD = re.compile(r"\*\*[^*\n]+\*\*|__[^_\n]+__")
 
 
@@ -19,5 +20,6 @@ class Style(NamedTuple):
 
 def style_of(answer: str) -> Style:
     """Markdown is counted outside code fences."""
-    prose = _FENCED.sub("", answer)
-    return Style(len(answer), *(len(mark.findall(prose)) for mark in (_HEADER, _LIST_ITEM, _BOLD)))
+    prose = "\n" + _FENCED.sub("", answer)
+    bold = _BOLD.findall(prose) if "*" in prose or "_" in prose else ()
+    return Style(len(answer), len(_HEADER.findall(prose)), len(_LIST_ITEM.findall(prose)), len(bold))

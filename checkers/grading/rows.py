@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from checkers.conversations.messages import is_given
-from checkers.responses.layouts import Response, response_in
+from checkers.responses.layouts import Response, finish_in, response_in
 from checkers.responses.prompts import Prompt
 from engine.api.models import Message
 from engine.datasets.rows import Row, fields_present, is_null
@@ -79,7 +79,7 @@ def _responses_in(fields: Fields, columns: Sequence[str]) -> list[Response]:
             f"has no `response`{fields_present(fields)}; add --model or --responses, or name "
             "another column with --columns response=NAME"
         )
-    return [response_in(name and fields[name], fields.get("finish", fields.get("finish_reason")))]
+    return [response_in(name and fields[name], finish_in(fields))]
 
 
 def with_prompt_from(fields: Fields, names: Sequence[str]) -> Fields:

@@ -46,8 +46,11 @@ _CALLED_RIGHT = re.compile(
 
 def choice_in(text: str, key: Key) -> str | None:
     """The option's letter."""
-    text = _MARKUP.sub("", text).replace("\N{NO-BREAK SPACE}", " ").replace("\r\n", "\n")
-    letters = _stated(text, key)
+    # Most replies end in a statement, and the rest need not be read unless it has another box.
+    before, _, last_line = text.rstrip().rpartition("\n")
+    letters = _stated(_unmarked(last_line), key) if before and "boxed" not in before else None
+    if letters is None:
+        letters = _stated(text := _unmarked(text), key)
     if letters is None:
         letters = _implied(text.strip(), key)
     return letters if len(letters) == 1 and letters in key.letters else None
@@ -63,6 +66,10 @@ def is_another_question(before: str, after: str, key: Key) -> bool:
     return first is not None and _plain(key.options[0])[:20] not in _plain(first[1])
 
 
+def _unmarked(text: str) -> str:
+    return _MARKUP.sub("", text).replace("\N{NO-BREAK SPACE}", " ").replace("\r\n", "\n")
+
+
 def _stated(text: str, key: Key) -> str | None:
     """The letters in the last statement. It names none if it says that no option is right."""
     for statement in reversed(deque(_STATEMENT.finditer(text), _MOST_TRIED)):
@@ -75,6 +82,8 @@ def _stated(text: str, key: Key) -> str | None:
 def _named(rest: str, key: Key) -> str | None:
     rest = rest[found.end() :] if (found := _LEAD_IN.match(rest)) else rest
     line = rest.partition("\n")[0].partition("</")[0]
+    if len(line) == 1 and line in key.letters:
+        return line
     by_text = _with_text(line, key)
     if (first := _CHOICE.match(rest)) and not (by_text and len(_plain(line)) > 1):
         second = _SECOND_CHOICE.match(rest, first.end())

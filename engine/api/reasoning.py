@@ -45,14 +45,16 @@ _CLOSES = re.compile(
 # gpt-oss's channels, decoded without special tokens: `analysis…assistantfinal…`.
 _BARE_CHANNEL = re.compile(r"analysis[A-Z]")
 _BARE_FINAL = re.compile(r"assistant ?final(?: ?json(?=\s*[{\[]))?")
+_OPENINGS = (*MARKERS, *LEADING_MARKERS)
 _FIRST_WORDS = (*LEADING_MARKERS, *WRAPPERS, "analysis")
 
+# A pattern that begins with plain characters is found many times as fast.
 _UNKNOWN_MARKER = re.compile(
-    r"(?:</|\[/|<\|/|◁/|<\|?end_?(?:of_)?|\[end[ _])[\w:-]{0,20}"
+    r"[<\[◁](?i:(?:\|?/|\|?end[ _]?(?:of_)?)[\w:-]{0,20}"
     r"(?:think|thought|reason|scratch|reflect|analysis|monologue|plan|cot\b)[\w:-]{0,20}\|?[>\]▷]"
-    r"|assistantfinal|<\|(?:content|message)\|>|\.\.\.done thinking\.",
-    re.IGNORECASE,
+    r"|\|(?:content|message)\|>)"
 )
+_UNKNOWN_ENDS = ("assistantfinal", "...done thinking.")
 _MUSING = re.compile(
     r"\s*(?:(?:Okay|OK|Alright|Hmm+)[,.] (?:so\b|let(?:'s| me) (?:see|think|tackle|try|break)"
     r"|the user|I (?:need|have|must|should))|The user (?:wants|asks|is asking|says)"
@@ -134,14 +136,17 @@ def _unwrapped(answer: str, prompt: str, *, is_alone: bool = False) -> str:
 def open_marker(prompt: str) -> str:
     """The marker with which a chat template has begun the reasoning itself, if it has."""
     tail = prompt[-64:].rstrip()
-    return next((marker for marker in (*MARKERS, *LEADING_MARKERS) if tail.endswith(marker)), "")
+    return next(filter(tail.endswith, _OPENINGS)) if tail.endswith(_OPENINGS) else ""
 
 
 def sign_of_reasoning(answer: str, prompt: str = "") -> str | None:
     """The words that make an answer look as if reasoning were still in it."""
-    if marker := _UNKNOWN_MARKER.search(answer):
-        is_asked_for = marker[0].replace("/", "") in prompt.replace("/", "")
-        return None if is_asked_for else marker[0]
+    has_bracket = "<" in answer or "[" in answer or "◁" in answer
+    found = _UNKNOWN_MARKER.search(answer) if has_bracket else None
+    for marker in [found[0]] if found else _UNKNOWN_ENDS:
+        if marker in answer:
+            is_asked_for = marker.replace("/", "") in prompt.replace("/", "")
+            return None if is_asked_for else marker
     return musing[0].strip() if (musing := _MUSING.match(answer)) else None
 
 
