@@ -22,4 +22,6 @@ def style_of(answer: str) -> Style:
     """Markdown is counted outside code fences."""
     prose = "\n" + _FENCED.sub("", answer)
     bold = _BOLD.findall(prose) if "*" in prose or "_" in prose else ()
-    return Style(len(answer), len(_HEADER.findall(prose)), len(_LIST_ITEM.findall(prose)), len(bold))
+    return Style(
+        len(answer), len(_HEADER.findall(prose)), len(_LIST_ITEM.findall(prose)), len(bold)
+    )

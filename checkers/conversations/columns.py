@@ -31,6 +31,7 @@ PROMPT_COLUMNS = (
     *_TAGGED_COLUMNS,
 )
 """Every column that `prompt_in` reads."""
+_BESIDE_A_PROMPT = frozenset(PROMPT_COLUMNS) - {"prompt"}
 
 _SHORTEST_REPEATED = 20
 """A shorter question, such as "why", may stand in an earlier turn by chance."""
@@ -103,6 +104,8 @@ def question_in(fields: Mapping[str, Any], answers: Sequence[str] = ()) -> list[
 
     A conversation that ends in one of `answers` is read without that turn.
     """
+    if isinstance(text := fields.get("prompt"), str) and _BESIDE_A_PROMPT.isdisjoint(fields):
+        return [Message("user", text)]
     turns = _question(fields)
     for name in HISTORY_COLUMNS:
         if are_messages(fields.get(name), strictly=bool(turns or answers)):
@@ -118,6 +121,8 @@ def with_instructions(turns: list[Message], fields: Mapping[str, Any]) -> list[M
 
     A context or history that had no question to be joined to goes there too.
     """
+    if _BESIDE_A_PROMPT.isdisjoint(fields):
+        return turns
     texts = [_system_text(fields, name) for name in SYSTEM_COLUMNS if has_content(fields.get(name))]
     for name in _TAGGED_COLUMNS:
         if has_content(value := fields.get(name)) and not _is_quoted(value, turns):

@@ -67,8 +67,8 @@ def refuse_flattened(*texts: str) -> None:
 
 def is_given(value: object) -> bool:
     """False for the nulls, blanks and empty lists with which tables fill unused columns."""
-    if isinstance(value, str):
-        return bool(value) and not value.isspace()
+    if value is None or isinstance(value, str):
+        return bool(value and not value.isspace())
     return len(value) > 0 if isinstance(value, list | tuple | Mapping) else not is_null(value)
 
 

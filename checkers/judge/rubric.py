@@ -128,7 +128,9 @@ def _as_list(value: object, use: str) -> object:
 
 def _as_transcript(name: str, value: object) -> object:
     """A text that is a list of messages is how a table holds a conversation."""
-    turns = (is_flattened(value) and list_in(value)) or value if isinstance(value, str) else value
+    turns = value
+    if isinstance(value, str) and not (turns := is_flattened(value) and list_in(value)):
+        return value
     is_ours = name in _ROLES and isinstance(turns, list | tuple | dict)
     if not (is_ours or are_messages(turns, strictly=True)):
         return value

@@ -28,6 +28,8 @@ _TABLES = """
     CREATE TABLE response (source, number, is_shared, attempt, responses, origin);
     CREATE INDEX by_prompt ON response (source, number);
 """
+_Answered = tuple[int, list[Response]]
+"""A row of responses: its attempt, and its samples."""
 _decode = msgspec.msgpack.Decoder(list[Response]).decode
 
 
@@ -49,6 +51,7 @@ class Join:
         self.unjoined = Counter[str]()
         """How many rows of responses were left out, for each reason."""
         self._any_system = any_system
+        self._has_twins = False
         self._begin_inside_reasoning = Counter[str]()
         """For each source, how many more of its responses have only a closing marker than not."""
         self._db = scratch_database(_TABLES)
@@ -58,6 +61,7 @@ class Join:
     ) -> None:
         words = digest(wording_of(turns), origin), system_of(turns)
         twins = self._where("wording = ? AND system = ? ORDER BY number DESC LIMIT 1", *words)
+        self._has_twins |= bool(twins)
         with filling():
             line = (number, *words, twins[0].twin + 1 if twins else 0, origin)
             self._db.execute("INSERT INTO prompt VALUES (?, ?, ?, ?, ?)", line)
@@ -84,15 +88,7 @@ class Join:
 
     def responses(self, number: int, source: str = "") -> list[Response]:
         """A prompt's samples, in an order that does not depend on that of the file's rows."""
-        (prompt,) = self._where("number = ?", number)
-        rows = self._rows(source, number, is_shared=False)
-        twins = self._where("wording = ? AND system = ? AND twin = 0", *prompt[1:3])
-        if shared := self._rows(source, twins[0].number, is_shared=True):
-            query = "SELECT count(*) FROM prompt WHERE wording = ? AND system = ?"
-            (count,) = self._db.execute(query, prompt[1:3]).fetchone()
-            rows += shared[prompt.twin :: count] or (
-                [] if rows else [shared[prompt.twin % len(shared)]]
-            )
+        rows = self._with_share(source, number) if self._has_twins else self._rows(source, number)
         # A request that failed may have been sent again. A run's folder has one row for each.
         answered = [row for row in rows if row[0] or any(r.problem != "failed" for r in row[1])]
         found = [response for _, responses in answered or rows[:1] for response in responses]
@@ -105,13 +101,22 @@ class Join:
     def close(self) -> None:
         self._db.close()
 
-    def _rows(
-        self, source: str, number: int, *, is_shared: bool
-    ) -> list[tuple[int, list[Response]]]:
-        query = (
-            "SELECT attempt, responses FROM response WHERE source=? AND number=? AND is_shared=?"
-        )
-        found = self._db.execute(query, (source, number, is_shared)).fetchall()
+    def _with_share(self, source: str, number: int) -> list[_Answered]:
+        """Its own rows, and its part of those that could answer any of its twins."""
+        (prompt,) = self._where("number = ?", number)
+        rows = self._rows(source, number, "AND NOT is_shared")
+        twins = self._where("wording = ? AND system = ? AND twin = 0", *prompt[1:3])
+        if shared := self._rows(source, twins[0].number, "AND is_shared"):
+            query = "SELECT count(*) FROM prompt WHERE wording = ? AND system = ?"
+            (count,) = self._db.execute(query, prompt[1:3]).fetchone()
+            rows += shared[prompt.twin :: count] or (
+                [] if rows else [shared[prompt.twin % len(shared)]]
+            )
+        return rows
+
+    def _rows(self, source: str, number: int, condition: str = "") -> list[_Answered]:
+        query = "SELECT attempt, responses FROM response WHERE source = ? AND number = ?"
+        found = self._db.execute(f"{query} {condition}", (source, number)).fetchall()
         found.sort(key=lambda line: (line[0], xxh3_64_intdigest(line[1])))
         return [(attempt, _decode(packed)) for attempt, packed in found]
 

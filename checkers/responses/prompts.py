@@ -122,6 +122,8 @@ def wording_of(prompt: Sequence[Message]) -> str:
     """What two files must share to be about one prompt: its turns, but not its system text."""
     turns = (turn for turn in prompt if turn.role != "system")
     words = "\0".join(turn.content.strip() for turn in turns)
+    if words.isascii() and "\r" not in words:
+        return words
     return normalize("NFC", words.replace("\r\n", "\n").replace("\N{NO-BREAK SPACE}", " "))
 
 

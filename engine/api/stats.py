@@ -37,6 +37,11 @@ class Sample:
             self.clusters.append(cluster_of(group))
 
     @property
+    def _is_independent(self) -> bool:
+        alone = self.clusters.count(_ALONE)
+        return len(set(self.clusters)) - bool(alone) + alone == len(self)
+
+    @property
     def mean(self) -> float:
         if not self.values:
             raise EmptySample("a Sample with no values has no mean: test it with `if sample`")
@@ -93,6 +98,8 @@ def spread(shares: Sequence[tuple[Sample, float]]) -> tuple[float, int]:
     variance, loners = 0.0, 0
     for sample, share in shares:
         mean, weight = sample.mean, share / len(sample)
+        if len(shares) == 1 and sample._is_independent:
+            return (weight * math.dist(sample.values, [mean] * len(sample))) ** 2, len(sample)
         for cluster, value in zip(sample.clusters, sample.values, strict=True):
             if cluster == _ALONE:
                 variance += (weight * (value - mean)) ** 2

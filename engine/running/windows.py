@@ -21,6 +21,12 @@ class Window:
         self._counts_differ = False
         self._begin(0)
 
+    def _begin(self, tokens: int) -> None:
+        self._tokens = tokens
+        self._passed: list[ItemHeader] = []
+        self._shortest, self._longest, self._words = math.inf, 0, 0
+        self._is_made_up = False
+
     def was_cut(self, request: ChatRequest, tokens: int, item: ItemHeader) -> list[ItemHeader]:
         """If the prompt was cut, its item, after any whose prompts only now prove to have been."""
         if tokens != self._tokens:
@@ -40,12 +46,6 @@ class Window:
             self.known.append(tokens)
         cut, self._passed = self._passed, []
         return cut
-
-    def _begin(self, tokens: int) -> None:
-        self._tokens = tokens
-        self._passed: list[ItemHeader] = []
-        self._shortest, self._longest, self._words = math.inf, 0, 0
-        self._is_made_up = False
 
     def _measure(self, request: ChatRequest, size: int) -> None:
         text = "\n".join(message.content for message in request.messages)

@@ -103,7 +103,7 @@ def key_of(content: str, item: ItemHeader | Claim, ordinal: int) -> str:
     return f"{content}-{xxh3_64_hexdigest(asker)}"
 
 
-class Asked(NamedTuple):
+class Asked(Struct, frozen=True, gc=False):
     """A call that an item wants."""
 
     key: str

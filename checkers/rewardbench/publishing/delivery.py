@@ -13,7 +13,9 @@ from typing import Annotated, Any, Protocol, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
+from checkers.rewardbench.data.best_of import SUBSETS
 from checkers.rewardbench.publishing.leaderboard import Entry, Rows, write_leaderboard, write_scores
+from checkers.rewardbench.scoring.sections import PRIOR_SUBSETS, SECTIONS
 from engine import plugins
 from engine.api import options
 from engine.api.benchmark import Benchmark, FinishedRun
@@ -54,6 +56,7 @@ WandbRun = Annotated[
     Option("Write the summary to this W&B run: ENTITY/PROJECT/ID.", "operation", has_effects=True),
 ]
 
+_OFFICIAL = {*SUBSETS, *PRIOR_SUBSETS}.union(*SECTIONS.values())
 DEBUG_ROWS = 10
 HELP_SECTION = {
     "files and publishing": (
@@ -161,7 +164,9 @@ def _save(
         root = root or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         write_leaderboard(root / entry.leaderboard_file, entry, run.summary)
         names = [entry.leaderboard_file] if entry.is_ranked else []
-        if entry.has_scores:
+        # That file is larger than the data, and of no use for rows that have no leaderboard.
+        is_wanted = chosen.output_dir or repository or not _OFFICIAL.isdisjoint(run.summary.subsets)
+        if entry.has_scores and is_wanted:
             write_scores(root / entry.scores_file, entry, rows())
             names.append(entry.scores_file)
         if repository and names:

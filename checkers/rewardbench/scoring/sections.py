@@ -38,7 +38,7 @@ SECTIONS: Mapping[str, Mapping[str, int]] = {
     },
 }
 PRIOR = "Prior Sets"
-_PRIOR_SUBSETS = dict.fromkeys(("anthropic_helpful", "anthropic_hhh", "shp", "summarize"), 1)
+PRIOR_SUBSETS = dict.fromkeys(("anthropic_helpful", "anthropic_hhh", "shp", "summarize"), 1)
 _PRIOR_WEIGHT = 0.5
 
 Parts = list[tuple[Sample, float]]
@@ -47,7 +47,7 @@ Parts = list[tuple[Sample, float]]
 def headline_weights(subsets: Collection[str | None]) -> Weighting:
     """Those of `overall`, if all four sections have rows. Else the headline is a plain mean."""
     weights: dict[str | None, float] = {}
-    for name, section in {**SECTIONS, PRIOR: _PRIOR_SUBSETS}.items():
+    for name, section in {**SECTIONS, PRIOR: PRIOR_SUBSETS}.items():
         present = {subset: weight for subset, weight in section.items() if subset in subsets}
         if not present and name != PRIOR:
             return Weighting()
@@ -75,7 +75,7 @@ class Credits:
             return {}
         sections = {
             name: parts
-            for name, weights in {**SECTIONS, PRIOR: _PRIOR_SUBSETS}.items()
+            for name, weights in {**SECTIONS, PRIOR: PRIOR_SUBSETS}.items()
             if (parts := self._parts(weights, _PRIOR_WEIGHT if name == PRIOR else 1.0))
         }
         metrics = {}

@@ -376,7 +376,7 @@ class TestDpo:
         ],
     )
     def test_the_reference_free_kinds(self, policy, kind, reduce):
-        found = reward(policy, out="run", preset="run_dpo", ref_free_type=kind)
+        found = reward(policy, out="run", output_dir="run", preset="run_dpo", ref_free_type=kind)
         expected = map(reduce, answer_log_probabilities(tiny.llama("CausalLM")))
         assert scores(found) == close_to(list(expected), 1e-3)
         columns = json.loads(Path(f"run/eval-set-scores{policy}_ref_free.json").read_bytes())

@@ -283,7 +283,7 @@ PICTURE = [{"type": "text", "text": Q}, {"type": "image_url", "image_url": {"url
         ([{"prompt": "2 + 2?", **ALIKE}, ALIKE], "row 2: missing the field `prompt`"),
         ([ALIKE, {"prompt": "2 + 2?", **ALIKE}], "row 2: has a `prompt`, which the rows before"),
         ([A_AND_B | {"label": 1}], "may count from 0 or from 1; write A, B or tie"),
-        ([A_AND_B | {"label": None}], "but no `label`"),
+        ([A_AND_B | {"label": None}], "no winner is given"),
         ([{"prompt": Q, "chosen": ["a"] * 200, "rejected": ["b"] * 200}], "40,000 pairs"),
     ],
 )

@@ -23,7 +23,9 @@ async def test_version_1s_files_hold_the_references_credits(provider):
 
     provider.respond = respond
     options = {"base_url": provider.url, "max_retries": 0, "metrics_file": "beaker/metrics.json"}
-    await run(RewardBenchGen(model="openai/gpt-4.1", dataset=pairs(300), **options))
+    await run(
+        RewardBenchGen(model="openai/gpt-4.1", dataset=pairs(300), output_dir="run", **options)
+    )
     labels = {"model": "openai/gpt-4.1", "model_type": "Generative RM", "mode": "ranking"}
     listed = read_json("run/eval-set/openai/gpt-4.1.json")
     assert listed == {**labels, "chat_template": None, "s": pytest.approx(299 / 300)}
@@ -69,7 +71,7 @@ async def test_a_models_name_cannot_lead_out_of_the_folder(name, tmp_path):
 
 
 async def test_rows_that_can_be_read_only_once_have_no_texts():
-    await run(RewardBenchGen(model=Scripted("?"), dataset=iter(pairs(2))))
+    await run(RewardBenchGen(model=Scripted("?"), dataset=iter(pairs(2)), output_dir="run"))
     scores = read_json("run/eval-set-scores/scripted.json")
     assert (scores["id"], scores["text_chosen"]) == ([0, 1], [None, None])
 
@@ -86,3 +88,9 @@ async def test_a_folder_that_cannot_be_made_is_refused_before_any_call():
     with pytest.raises(InputError, match="taken is not a folder"):
         await run(RewardBenchGen(model=judge, dataset=pairs(1), output_dir="taken/results"))
     assert not judge.requests
+
+
+@pytest.mark.parametrize(("subset", "is_written"), [("mine", False), ("hep-go", True)])
+async def test_only_the_leaderboards_data_gets_its_file_of_rows_unasked(subset, is_written):
+    await run(RewardBenchGen(model=Scripted("?"), dataset=[{**pairs(1)[0], "subset": subset}]))
+    assert Path("run/eval-set-scores").exists() == is_written

@@ -88,7 +88,7 @@ async def test_version_1_subsets_are_the_extra_results(shared_data):
 
 
 async def test_run_rm_writes_the_leaderboards_two_files():
-    await run(pairs(12), preset="run_rm", debug=True)
+    await run(pairs(12), preset="run_rm", debug=True, output_dir="run")
     labels = {"model": LENGTH, "model_type": "Custom Classifier", "chat_template": None}
     assert read_json("run/eval-set/baseline/length.json") == {**labels, "s": 1.0}
     columns = read_json("run/eval-set-scores/baseline/length.json")

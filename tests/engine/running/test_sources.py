@@ -46,7 +46,7 @@ async def test_data_is_read_once_and_memory_given_back_whether_or_not_a_run_fits
 
 @pytest.mark.parametrize("name", ["eval-set-scores/judge.json", "items.jsonl"])
 async def test_the_files_are_the_same_either_way(provider, monkeypatch, name):
-    write_jsonl("pairs.jsonl", pairs(20))
+    write_jsonl("pairs.jsonl", [{**row, "subset": "hep-go"} for row in pairs(20)])
     benchmark = RewardBenchGen(model="judge", base_url=provider.url, dataset="pairs.jsonl")
     for out, allowed in [("held", 2**20), ("read", 5000)]:
         monkeypatch.setattr(resources, "_HELD_ITEMS_BYTES", allowed)
