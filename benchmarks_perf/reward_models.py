@@ -1,11 +1,10 @@
-"""Classifier scoring, beside the release, a transformers pipeline and the arithmetic floor.
+"""Classifier scoring, beside a transformers pipeline and the arithmetic floor.
 
 Each side scores the same texts with the same weights in a process of its own, and is timed from
 the loaded model to the last score. It needs the `models` extra.
 
 On the CPU the model is SmolLM2-135M under a seeded head. With `--shape 1b` or `--shape 8b` it has
-seeded weights in the shape of that Llama, and runs on a GPU. `--release FOLDER` compares with
-release 0.1.0, installed there by `pip install --no-deps --target FOLDER CHECKOUT`.
+seeded weights in the shape of that Llama, and runs on a GPU.
 """
 
 import argparse
@@ -145,9 +144,7 @@ class Comparison:
 
     def run(self, title: str, rows: Rows, targets: dict[str, float]) -> None:
         (self._folder / "rows.json").write_text(json.dumps(rows))
-        ours, others = self._engine(ROOT), {}
-        if self._options.release:
-            others["the release"] = self._engine(self._options.release)
+        ours, others = self._peer("engine_scorer.py"), {}
         if "the pipeline" in targets:
             others["the pipeline"] = self._pipeline()
         seconds, (tokens, distinct) = ours[self._clock], count_tokens(rows)
@@ -167,11 +164,8 @@ class Comparison:
             met = share >= 0.6 if self.device == "cuda" else None
             report(f"  Share of the floor for {name} tokens", f"{share:.0%}", met)
         if self._options.eight_bit:
-            slower = self._engine(ROOT, "8-bit")[self._clock] / seconds
+            slower = self._peer("engine_scorer.py", "8-bit")[self._clock] / seconds
             report("  Time with 8-bit weights", f"{slower:.2f}x")
-
-    def _engine(self, source: Path, *more: str) -> dict[str, Any]:
-        return self._peer("engine_scorer.py", *more, PYTHONPATH=str(source.resolve()))
 
     def _pipeline(self) -> dict[str, Any]:
         sizes = GPU_BATCH_SIZES if self.device == "cuda" else self._options.batch_sizes
@@ -181,12 +175,10 @@ class Comparison:
         best: dict[str, Any] = tries[size]
         return best
 
-    def _peer(self, script: str, *arguments: object, **variables: str) -> dict[str, Any]:
+    def _peer(self, script: str, *arguments: object) -> dict[str, Any]:
         command = [sys.executable, ROOT / "benchmarks_perf/peers" / script, self._folder]
         hidden = {"CUDA_VISIBLE_DEVICES": ""} if self.device == "cpu" else {}
-        found: dict[str, Any] = json.loads(
-            measure([*command, *arguments], variables | hidden).stdout
-        )
+        found: dict[str, Any] = json.loads(measure([*command, *arguments], hidden).stdout)
         return found
 
 
@@ -199,7 +191,6 @@ def _largest_gap(ours: dict[str, Any], theirs: dict[str, Any]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES)
-    parser.add_argument("--release", type=Path)
     parser.add_argument("--runs", type=int, default=7, help="runs of 8 pairs, on the CPU")
     parser.add_argument("--batch-sizes", type=int, nargs="+", default=[BATCH_SIZE])
     parser.add_argument("--eight-bit", action="store_true", help="also time 8-bit weights")
@@ -209,11 +200,9 @@ def main() -> None:
         comparison = Comparison(Path(name), options)
         is_gpu = comparison.device == "cuda"
         pairs = all_pairs() if is_gpu else real_pairs(options.runs, BATCH_SIZE)
-        on_cpu = {} if is_gpu else {"the release": 1.4}
-        comparison.run(f"{len(pairs)} pairs", pairs, {"the pipeline": 2.5, **on_cpu})
+        comparison.run(f"{len(pairs)} pairs", pairs, {"the pipeline": 2.5})
         steps = groups(32 if is_gpu else 2)
-        on_cpu = {} if is_gpu else {"the release": 3}
-        comparison.run(f"{len(steps)} prompts of {ANSWERS} answers", steps, on_cpu)
+        comparison.run(f"{len(steps)} prompts of {ANSWERS} answers", steps, {})
 
 
 if __name__ == "__main__":

@@ -276,3 +276,8 @@ def test_links(page):
 def test_the_readme_links_to_every_page():
     linked = re.findall(r"\]\((docs/[^)#]*)", README.read_text())
     assert not {*GUIDES, *REFERENCE} - {ROOT / target for target in linked}
+
+
+def test_the_benchmark_on_the_page_about_extending_runs(project, start):
+    Reader(start, ROOT / "docs/extending.md").follow()
+    assert Path("runs/sums/replies/0/reply.txt").exists()

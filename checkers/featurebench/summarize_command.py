@@ -24,7 +24,7 @@ def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
         type=_mode,
         default="best",
         metavar="best|worst|K",
-        help="Which attempt stands for a task (default: best).",
+        help="Which attempt stands for a task (default: %(default)s).",
     )
     parser.add_argument("--merge", action="store_true", help="Average attempts 1 to K.")
 

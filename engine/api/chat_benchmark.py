@@ -11,6 +11,12 @@ from engine.api.models import DEFAULT_CAP, ChatModel, ChatRequest, Message
 from engine.api.options import Count, Natural, NotNegative, Option, Positive, label, masked
 from engine.errors import InputError
 
+WAIT_FOR_SERVER = 300.0
+"""For commands and batches, which are often left to themselves. The library waits less."""
+WAITING = Option(
+    f"Seconds to wait for a server that has gone down (default: {WAIT_FOR_SERVER:g}).", "operation"
+)
+
 _SAMPLING = ("max_tokens", "temperature", "top_p", "reasoning_effort")
 
 
@@ -63,7 +69,7 @@ class ChatBenchmark(Benchmark, kw_only=True, frozen=True):
     max_retries: Annotated[Natural, Option("Retries of one failing call.", "operation")] = 10
     wait_for_server: Annotated[
         NotNegative | None,
-        Option("Seconds to wait for a server that has gone down (default: 300).", "operation"),
+        WAITING,
     ] = None
     accept_refused: Annotated[
         bool, Option("Finish although the server will never take some rows.", "operation")

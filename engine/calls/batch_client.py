@@ -10,6 +10,7 @@ from typing import TypeVar
 import anyio
 from msgspec.structs import replace
 
+from engine.api.chat_benchmark import WAIT_FOR_SERVER
 from engine.api.models import Completion
 from engine.calls.batch_queue import BatchRefused, QueueFull
 from engine.calls.http import AdaptiveCodec
@@ -27,7 +28,6 @@ T = TypeVar("T")
 _FIRST_POLL = 0.25
 _SLOWEST_POLL = 60.0
 _RETRIES = 12
-_WAIT_FOR_SERVER = 300.0
 _WHILE_AWAY = 15.0
 _SERVER_FAILED = ("busy", "unavailable", "starting")
 LASTING = ("fatal", "unauthorized", "unknown")
@@ -130,7 +130,7 @@ class BatchClient:
             await anyio.sleep(wait)
 
     def _may_return(self, fault: Fault, waited: float) -> bool:
-        left = (_WAIT_FOR_SERVER if self.wait is None else self.wait) - waited
+        left = (WAIT_FOR_SERVER if self.wait is None else self.wait) - waited
         if not self._has_answered or is_about_access(fault) or left <= 0:
             return False
         log.warning("Waiting up to %.0f s more for the batch API of %s.", left, self.member.name)

@@ -32,7 +32,11 @@ def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
         help="Exit 1 unless a larger drop is ruled out. 0.02 is two points.",
     )
     parser.add_argument(
-        "--flips", type=int, default=20, metavar="N", help="Ids to list each way (default: 20)."
+        "--flips",
+        type=int,
+        default=20,
+        metavar="N",
+        help="Ids to list each way (default: %(default)s).",
     )
     parser.add_argument("--json", action="store_true", help="Print JSON instead of tables.")
 

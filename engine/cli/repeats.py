@@ -9,6 +9,8 @@ import msgspec
 from msgspec.structs import replace
 
 from engine.api import options
+from engine.api.benchmark import Benchmark
+from engine.api.chat_benchmark import ChatBenchmark
 from engine.calls.members import resolve_chat
 from engine.cli.sweep import Planned, Sweep
 from engine.errors import InputError
@@ -17,6 +19,13 @@ from engine.scheduling.gpus import GpuPool, GpuShare
 from engine.storage.folder import SavedRun, is_run
 
 log = logging.getLogger("engine")
+
+_HOW_TO_CALL = tuple(
+    name
+    for name, field in options.fields(ChatBenchmark).items()
+    if field.option.role == "operation" and name not in options.fields(Benchmark)
+)
+"""An address, rates, a price and the like. A second model's have a prefix."""
 
 
 def in_present_folders(sweep: Sweep, *, fresh: bool) -> Sweep:
@@ -51,11 +60,12 @@ def _latest(folder: Path) -> Path:
 
 
 def _is_finished(run: Planned) -> bool:
-    """With the very same options. One that was added, such as labels, builds on the old run."""
+    """With the same options. A change, such as labels or a higher limit, builds on the old run."""
     with suppress(InputError), SavedRun(run.out) as saved:
         now = msgspec.json.decode(msgspec.json.encode(options.recorded(run.benchmark)))
         before = saved.manifest.options
-        is_same = all(before.get(name, value) == value for name, value in now.items())
+        changed = (name for name, value in now.items() if before.get(name, value) != value)
+        is_same = all(name.endswith(_HOW_TO_CALL) for name in changed)
         return is_same and saved.summary().complete and not saved.manifest.stopped
     return False
 

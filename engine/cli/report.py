@@ -15,7 +15,7 @@ from engine.errors import InputError
 def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="Runs, or their parent.")
     parser.add_argument(
-        "-o", "--out", type=Path, default="report.html", metavar="FILE", help="Default: report.html"
+        "-o", "--out", type=Path, default="report.html", metavar="FILE", help="Default: %(default)s"
     )
     own_code.add_flag(parser)
 

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import anyio
 from msgspec import Struct
 
+from engine.api.chat_benchmark import WAIT_FOR_SERVER
 from engine.api.records import Summary
 from engine.calls.billing import Budget, BudgetReached
 from engine.calls.control import GRACE, Interrupted
@@ -39,7 +40,6 @@ _WITHOUT_RESPONSES = (
     "What was finished is saved. Finish the run that writes the responses, or leave their prompts "
     "out of the data set, and then repeat the command."
 )
-_WAIT_FOR_SERVER = 300.0  # longer than the library's, as a command is often left to itself
 
 
 class Ended(Struct):
@@ -54,7 +54,7 @@ class Session:
         self._sweep = sweep
         self._engine = sweep.settings.engine(sweep.providers)
         self._resources = resources_of(self._engine)
-        self._resources.wait_for_server = _WAIT_FOR_SERVER
+        self._resources.wait_for_server = WAIT_FOR_SERVER
         self._running: list[RunJob] = []
         self._races: dict[int, Race] = {}
         self.signal: int | None = None

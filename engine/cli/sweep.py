@@ -22,6 +22,7 @@ from engine.core import Engine
 from engine.digests import digest
 from engine.errors import InputError
 from engine.files import read_toml
+from engine.running.resources import CONTAINERS
 from engine.storage import upgrade
 from engine.storage.folder import is_run, read_manifest
 
@@ -38,7 +39,8 @@ class Settings(Struct, kw_only=True, frozen=True):
 
     n_concurrent: Annotated[Count, Option("API requests in flight.")] = 64
     n_containers: Annotated[
-        Count | None, Option("Containers (default: 4) or warm sandboxes (one a core) at once.")
+        Count | None,
+        Option(f"Containers (default: {CONTAINERS}) or warm sandboxes (one a core) at once."),
     ] = None
     gpu_ids: Annotated[
         str | list[int | str] | None, Option("The GPUs to use, as 0,1 (default: all visible).")

@@ -29,7 +29,7 @@ from engine.threads import engine_limiter, in_thread
 log = logging.getLogger("engine")
 
 _WAIT_FOR_SERVER = 30.0
-_CONTAINERS = 4
+CONTAINERS = 4
 _SHORT_THREADS = 32
 _SUMMARY_THREADS = 8
 _CHECKS_AT_ONCE = 4
@@ -62,7 +62,7 @@ class Resources:
         self.http_client = http_client
         self.ray_address = ray_address
         self.requests = Slots(n_concurrent)
-        self.containers = Slots(n_containers or _CONTAINERS)
+        self.containers = Slots(n_containers or CONTAINERS)
         self.programs = Slots(n_containers or cores())
         """For warm sandboxes, each of which keeps one core busy."""
         self.quotas: defaultdict[tuple[str, str], ModelQuota] = defaultdict(ModelQuota)

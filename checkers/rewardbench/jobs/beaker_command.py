@@ -15,7 +15,9 @@ def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
     add = parser.add_argument
     add("configs", type=Path, metavar="FILE", help="An eval_configs.yaml.")
     add("--template", type=Path, metavar="FILE", help="Default: beaker_eval.yaml beside FILE.")
-    add("-o", "--out", type=Path, default=Path("beaker"), metavar="DIR", help="Default: ./beaker.")
+    add(
+        "-o", "--out", type=Path, default=Path("beaker"), metavar="DIR", help="Default: %(default)s"
+    )
     for name in ("image", "cluster", "priority"):
         add(f"--{name}", help="Instead of the template's.")
     add("--model", help="Only this model's run.")

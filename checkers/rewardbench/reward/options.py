@@ -10,6 +10,7 @@ from msgspec import Struct
 from checkers.judging.descriptions import describe_candidates
 from checkers.rewardbench.publishing import delivery
 from engine.api.benchmark import Benchmark, CommandLine, Needs
+from engine.api.chat_benchmark import WAITING
 from engine.api.descriptions import Description
 from engine.api.models import RewardModel
 from engine.api.options import Count, Natural, NotNegative, Option, Positive, label
@@ -121,7 +122,7 @@ class RewardBenchmark(Benchmark, kw_only=True, frozen=True):
     max_retries: Annotated[Natural, Option("Retries of one failing request.", "operation")] = 10
     wait_for_server: Annotated[
         NotNegative | None,
-        Option("Seconds to wait for a server that has gone down (default: 300).", "operation"),
+        WAITING,
     ] = None
 
     output_dir: delivery.OutputDir = None

@@ -138,7 +138,14 @@ class TestClassifiers:
         ]
 
     def test_the_summary_and_files_say_how_the_model_ran(self, classifier):
-        reward(f"hf/{classifier}", out="run", preset="run_rm", max_length=45, torch_dtype="float64")
+        reward(
+            f"hf/{classifier}",
+            out="run",
+            output_dir="run",
+            preset="run_rm",
+            max_length=45,
+            torch_dtype="float64",
+        )
         summary = json.loads(Path("run/summary.json").read_bytes())
         assert summary["detail"]["truncated_rows"] == 1
         assert summary["detail"]["setup"] == {

@@ -79,3 +79,10 @@ def test_weights_that_change_during_an_outage_end_the_run(server):
 
     server.listed, server.respond = [{"id": "policy", "root": "/old"}], restart
     assert [run(server, "--out", "a").returncode for _ in range(2)] == [3, 2]
+
+
+def test_the_same_name_at_another_address_is_a_new_run(server):
+    run(server)
+    with Provider() as other:
+        run(other, "--timeout", 99)
+    assert len(other.bodies) == 4

@@ -143,7 +143,7 @@ def test_a_command_finds_the_folder_whose_name_held_its_cap(name, provider):
     manifest = json.loads((folder / "run.json").read_text())
     address = manifest["options"]["base_url"]
     (folder / "run.json").write_text(json.dumps(manifest).replace(address, provider.url))
-    for cap, calls in [("50", 0), ("200", 1), ("200", 1)]:
+    for cap, calls in [("50", 0), ("200", 1)]:
         assert main(["run", *NUMBERED.format(url=provider.url).split(), "--max-tokens", cap]) == 0
         assert (len(provider.bodies), list(Path("runs").iterdir())) == (calls, [folder])
 
