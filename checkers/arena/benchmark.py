@@ -78,7 +78,11 @@ class Arena(AnsweringPanel, kw_only=True, frozen=True):
     verbatim: Annotated[bool, Option("Do not add how to write the verdict to the prompt.")] = False
     split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
 
-    command_line = replace(AnsweringPanel.command_line, without=(*STOPPING_OPTIONS, "n_containers"))
+    command_line = replace(
+        AnsweringPanel.command_line,
+        answers_from="generate",
+        without=(*STOPPING_OPTIONS, "n_containers"),
+    )
     ranks_models = True
 
     def needs(self) -> Needs:

@@ -73,6 +73,16 @@ class AnsweringPanel(Panel, kw_only=True, frozen=True):
     generate_batch: Annotated[
         bool | None, Option("Whether it uses a batch API (default: as --batch).", "operation")
     ] = None
+    generate_chat_template: Annotated[
+        str | None, Option("Its named chat template, if it is local.")
+    ] = None
+    generate_trust_remote_code: Annotated[
+        bool | None, Option("Let it run its own code (default: as the judge).", "operation")
+    ] = None
+    generate_num_gpus: Annotated[Count | None, Option("Its GPUs.", "operation")] = None
+    generate_vllm_gpu_util: Annotated[
+        Positive | None, Option("Its share of GPU memory in vLLM.", "operation")
+    ] = None
 
     command_line = replace(
         Panel.command_line, sections={"the model that answers, with --generate": [f"{_PREFIX}*"]}

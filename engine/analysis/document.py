@@ -8,7 +8,16 @@ from string import Template
 
 import msgspec
 
-_SCRIPTS = ("dom.js", "sources.js", "chart.js", "overview.js", "items.js", "item.js", "main.js")
+_SCRIPTS = (
+    "dom.js",
+    "sources.js",
+    "chart.js",
+    "overview.js",
+    "suite.js",
+    "items.js",
+    "item.js",
+    "main.js",
+)
 
 
 def page(embedded: object = None) -> bytes:

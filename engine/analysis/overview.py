@@ -15,6 +15,7 @@ from engine.analysis.grid import Column, Grid
 from engine.analysis.margins import mean_of
 from engine.analysis.names import names_of, shortened
 from engine.analysis.standings import Conclusion, Standing, conclude
+from engine.analysis.suites import Suite, names_in, suites_in
 from engine.api.descriptions import Table
 from engine.api.records import Estimate
 
@@ -71,11 +72,14 @@ class Group(Struct):
 class Overview(Struct):
     runs: list[RunOverview]
     groups: list[Group]
+    suites: list[Suite]
 
 
 def overview_of(grid: Grid) -> Overview:
     """Until the grid `is_read`, this gives only what the summaries say."""
-    names = names_of([column.run for column in grid.columns])
+    suites = suites_in(grid)
+    named = names_in(suites)
+    names = [named.get(n, name) for n, name in enumerate(names_of([c.run for c in grid.columns]))]
     runs = [_run(grid, column, name) for column, name in zip(grid.columns, names, strict=True)]
     groups = []
     for conclusion, basis in conclude(grid, names):
@@ -86,7 +90,7 @@ def overview_of(grid: Grid) -> Overview:
                 runs[each.run].notes.insert(0, reason)
         answers = _money(standings, runs), _weakness(standings, basis), _bias(standings, runs)
         groups.append(Group(_title(basis.columns, runs[standings[0].run]), conclusion, *answers))
-    return Overview(runs, groups)
+    return Overview(runs, groups, suites)
 
 
 def _title(columns: Sequence[Column], first: RunOverview) -> str:

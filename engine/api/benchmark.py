@@ -100,6 +100,8 @@ class CommandLine(Struct, frozen=True, kw_only=True):
     """Headings of `--help`, each with the options that are listed under it. `*` is a wildcard."""
     aliases: Mapping[str, str] = {}
     """More flags for the engine's own limits, such as `{"--num_threads": "n_concurrent"}`."""
+    answers_from: str | None = None
+    """In a suite that gives it no `answers`, the benchmark that writes those of its `baseline`."""
     read_config: Callable[[Path], dict[str, Any] | None] | None = None
     """Reads the options in a `--config` file of another tool, or gives `None` for one of ours."""
 

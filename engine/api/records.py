@@ -249,6 +249,7 @@ class Progress:
         self._waits: dict[str, float] = {}  # the models that are away, and when each is given up
         self._resumed = self._calls = 0
         self._dollars = 0.0  # of the calls, whether or not their items have finished
+        self._ahead: Progress | None = None  # of a pass that only has the answers written
         self._started: float | None = None
         self._ended: float | None = None
 

@@ -141,17 +141,22 @@ class Member(Struct, kw_only=True):
 
 
 def resolve_chat(
-    benchmark: ChatBenchmark, needs: Needs, providers: Providers, gpus: GpuShare
+    benchmark: ChatBenchmark,
+    needs: Needs,
+    providers: Providers,
+    gpus: GpuShare,
+    apart: int | None = None,
 ) -> list[Member]:
-    """This imports adapters, so call it off the event loop."""
+    """The member numbered `apart` takes its GPUs alone. This imports adapters, and so blocks."""
+    shares = [gpus.another() if n == apart else gpus for n in range(len(needs.chat) + 1)]
     members = [
-        _with_own_options(needs.own_options[number], providers, gpus)
+        _with_own_options(needs.own_options[number], providers, shares[number])
         if number in needs.own_options
-        else _member(wanted, benchmark, needs, providers, gpus)
+        else _member(wanted, benchmark, needs, providers, shares[number])
         for number, wanted in enumerate(needs.chat)
     ]
     if needs.responder:
-        members.append(_with_own_options(needs.responder, providers, gpus))
+        members.append(_with_own_options(needs.responder, providers, shares[-1]))
         members[-1].is_responder = True
     named = {member.provider for member in members if member.options is benchmark}
     if benchmark.base_url and len(named) > 1:

@@ -59,6 +59,7 @@ def status_line(progress: Progress) -> str:
     left = (progress.planned - progress.done) / rate if progress.planned and rate else None
     parts = [
         f"{done} done",
+        f"{progress._ahead._calls:,} answers written" if progress._ahead else "",
         f"{rate:,.1f}/s",
         f"{timedelta(seconds=round(left))} left" if left else "",
         f"{progress.errors:,} errors",

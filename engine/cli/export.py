@@ -2,6 +2,7 @@
 
 Examples:
   engine export runs/a runs/b --out results.csv
+  engine export runs --scores --out scores.csv
   engine export runs/a --rows --out labelled.jsonl
   engine export runs/a --pairs --min-margin 0.5 --out dpo.jsonl
 """
@@ -13,6 +14,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 
 from engine.analysis import export
+from engine.analysis.names import runs_in
+from engine.analysis.scores import of_scores
 from engine.analysis.training import Samples
 from engine.cli import own_code
 from engine.cli.terminal import say
@@ -22,6 +25,7 @@ from engine.storage.log import Log
 
 _SUFFIXES = (".csv", ".jsonl", ".parquet")
 _KINDS = {
+    "scores": "A row for each run, with its headline and its cost.",
     "rows": "One run's own rows, in order, with verdict columns.",
     "best": "Each prompt's best sample, as `messages`.",
     "pairs": "Each prompt's best and worst sample, as `prompt`, `chosen` and `rejected`.",
@@ -52,11 +56,14 @@ def main(arguments: argparse.Namespace) -> int:
     out: Path | None = arguments.out
     _check_flags(arguments)
     with ExitStack() as stack:
-        runs = [stack.enter_context(SavedRun(path)) for path in arguments.runs]
+        paths = runs_in(arguments.runs) if arguments.kind == "scores" else arguments.runs
+        runs = [stack.enter_context(SavedRun(path)) for path in paths]
         if out:
             _check(out, runs)
         if arguments.kind in _FOR_TRAINING:
             _write_samples(runs[0], arguments)
+        elif arguments.kind == "scores":
+            _write(of_scores(runs), out)
         elif arguments.kind == "rows":
             spool = stack.enter_context(closing(Log.temporary(near=out)))
             _write(export.of_rows(runs[0], spool), out)

@@ -29,9 +29,12 @@ _HOW_TO_CALL = tuple(
 
 
 def in_present_folders(sweep: Sweep, *, fresh: bool) -> Sweep:
-    """A server of one's own may hold other weights by now, and need not say so."""
+    """A server of one's own may hold other weights by now, and need not say so.
+
+    In a suite, a name stands for one checkpoint, whose results are kept from night to night.
+    """
     latest = [run if run.is_exact else replace(run, out=_latest(run.out)) for run in sweep.runs]
-    is_repeat = not fresh and all(map(_is_finished, latest))
+    is_repeat = not (fresh or sweep.layout) and all(map(_is_finished, latest))
     runs = []
     for run, now in zip(sweep.runs, latest, strict=True):
         is_stale = is_repeat and not run.is_named and _uses_own_server(run, sweep)
@@ -40,7 +43,14 @@ def in_present_folders(sweep: Sweep, *, fresh: bool) -> Sweep:
             log.info(_AGAIN if is_stale else _FRESH, runs[-1].out, now.out)
         else:
             runs.append(now)
+    moved = {before.out: now for before, now in zip(sweep.runs, runs, strict=True)}
+    runs = [_against(run, moved[run.rival.out]) if run.rival else run for run in runs]
     return replace(sweep, runs=runs, is_fresh=fresh)
+
+
+def _against(run: Planned, rival: Planned) -> Planned:
+    answers = {options.label(chat_options(rival.benchmark).model): str(rival.out)}
+    return replace(run, benchmark=replace(run.benchmark, answers=answers), rival=rival)
 
 
 _FRESH = "The new run goes to %s, beside %s."

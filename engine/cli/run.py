@@ -140,7 +140,7 @@ def _from_file(arguments: argparse.Namespace) -> Sweep:
         given["against"] = str(Path(given["against"]).expanduser().absolute())
     os.chdir(config.parent)  # paths in the file are relative to it
     try:
-        return plan_sweep(tables, given, root)
+        return plan_sweep(tables, given, root, config.name)
     except InputError as error:
         raise _in_file(config, error) from None
 

@@ -6,19 +6,23 @@ import os
 import re
 import resource
 import signal
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine.api.chat_benchmark import WAIT_FOR_SERVER
+from engine.analysis.suites import read_suite
 from engine.api.records import Summary
 from engine.calls.billing import Budget, BudgetReached
 from engine.calls.control import GRACE, Interrupted
 from engine.cli import tables
 from engine.cli.display import show_notices, show_progress
+from engine.cli.grid import print_suite
 from engine.cli.repeats import in_present_folders
 from engine.cli.sweep import Planned, Sweep
 from engine.cli.terminal import print_json, say
@@ -27,6 +31,9 @@ from engine.errors import EngineError, InputError, ItemError, NoResponse, RunSto
 from engine.running.forecast import Forecast, forecast
 from engine.running.replies import RepliesUnusable
 from engine.running.run import Group, RunJob
+from engine.storage.folder import is_run
+from engine.storage.manifest import SUMMARY
+from engine.storage.suite import Membership, Place, save_membership
 from engine.tasks import gather, task_group
 
 if TYPE_CHECKING:
@@ -56,6 +63,7 @@ class Session:
         self._resources = resources_of(self._engine)
         self._resources.wait_for_server = WAIT_FOR_SERVER
         self._running: list[RunJob] = []
+        self._layout = sweep.layout
         self._races: dict[int, Race] = {}
         self.signal: int | None = None
         self.found_mistake = False
@@ -80,22 +88,46 @@ class Session:
                 group = self._group(Budget(cap) if cap else None)
                 stack.callback(group.answers.close)
                 self._running = [await self._start(run, group, stack) for run in planned]
+                self._record_suite(())
                 collect_garbage_rarely()
                 group.all_checked.set()
                 runs = list(zip(planned, self._running, strict=True))
                 async with show_progress([(run.title, job.control.progress) for run, job in runs]):
                     ended = await gather(self._wait(run, job) for run, job in runs)
             background.cancel_scope.cancel()
+        self._record_suite(ended)
         return ended
 
+    def _record_suite(self, ended: Sequence[Ended]) -> None:
+        """Tell each run's folder its place in the grid, for reports and exports."""
+        if not self._layout:
+            return
+        failures = [
+            (r.place, e.stopped)
+            for r, e in zip(self._sweep.runs, ended, strict=False)
+            if r.place and e.stopped
+        ]
+        self._layout = replace(self._layout, failures=failures)
+        for place, folder in self._suites_folders().items():
+            with suppress(RunStopped):  # a full disk has stopped the run itself too
+                save_membership(folder, Membership(place, self._layout))
+
+    def _suites_folders(self) -> dict[Place, Path]:
+        return {run.place: run.out for run in self._sweep.runs if run.place and is_run(run.out)}
+
     def _group(self, budget: Budget | None = None) -> Group:
-        return Group([run.out for run in self._sweep.runs], budget, is_fresh=self._sweep.is_fresh)
+        folders, is_fresh = [run.out for run in self._sweep.runs], self._sweep.is_fresh
+        return Group(folders, budget, is_fresh=is_fresh, is_suite=bool(self._layout))
 
     async def _start(self, run: Planned, group: Group, stack: AsyncExitStack) -> RunJob:
+        job = self._job_for(run, group)
         try:
-            return await stack.enter_async_context(self._job_for(run, group))
-        except InputError as error:
-            if len(self._sweep.runs) > 1:
+            return job if run.rival else await stack.enter_async_context(job)
+        except EngineError as error:
+            if self._layout:  # the other cells go on, and waiting for this one raises it again
+                log.warning("%s cannot begin: %s", run.title, error)
+                return job
+            if isinstance(error, InputError) and len(self._sweep.runs) > 1:
                 raise InputError(f"{run.title}: {error}") from None
             raise
 
@@ -113,6 +145,10 @@ class Session:
 
     def print_tables(self, ended: list[Ended]) -> None:
         """Each race has a table of its own, as its runs' scores are on different items."""
+        if self._layout:
+            suite = read_suite(self._layout, self._suites_folders())
+            print_suite(suite, [end.summary for end in ended if end.summary])
+            return
         runs = list(zip(self._sweep.runs, self._running, ended, strict=True))
         if others := [end for run, _, end in runs if run.race is None]:
             _print(others)
@@ -131,7 +167,7 @@ class Session:
 
     async def _wait(self, run: Planned, job: RunJob) -> Ended:
         try:
-            await job.wait()
+            await (self._after(run.rival, job) if run.rival else job.wait())
         except Exception as error:  # one run's bug must not end the others
             if not isinstance(error, EngineError):
                 log.exception("%s raised an exception:", run.title)
@@ -139,6 +175,14 @@ class Session:
             self.needs_change |= isinstance(error, BudgetReached | RepliesUnusable)
             return Ended(run.title, run.out, job.summary, describe(error))
         return Ended(run.title, run.out, job.summary)
+
+    async def _after(self, rival: Planned, job: RunJob) -> None:
+        first = self._running[[run.out for run in self._sweep.runs].index(rival.out)]
+        await first.task.wait()
+        if not (first.summary and first.summary.complete):
+            raise RunStopped("the baseline has not answered all the prompts")
+        async with job:
+            await job.wait()
 
     async def _handle_signals(self, task_status: anyio.abc.TaskStatus[None]) -> None:
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
@@ -163,7 +207,8 @@ def run_sweep(sweep: Sweep, *, alone: bool, as_json: bool, dry: bool, fresh: boo
     allow_many_sockets()
     show_notices()
     collect_garbage_rarely()
-    session = Session(sweep := in_present_folders(sweep, fresh=fresh))
+    sweep = in_present_folders(sweep, fresh=fresh)
+    session = Session(sweep := _foreseeable(sweep) if dry else sweep)
     if dry:
         forecasts = anyio.run(session.forecast, backend_options={"use_uvloop": True})
         if as_json:
@@ -176,7 +221,7 @@ def run_sweep(sweep: Sweep, *, alone: bool, as_json: bool, dry: bool, fresh: boo
         print_json(ended[0].summary if alone else ended)
     else:
         session.print_tables(ended)
-        if any(re.search("[ =]simulated/", end.title) for end in ended):
+        if any(re.search(r"\bsimulated/", end.title) for end in ended):
             print("Simulated models are scripts, not language models, and their costs are made up.")
     has_failed_gate = _report_gates(ended, is_printed=len(ended) == 1 and not as_json)
     if all(not end.stopped and end.summary and end.summary.complete for end in ended):
@@ -186,6 +231,13 @@ def run_sweep(sweep: Sweep, *, alone: bool, as_json: bool, dry: bool, fresh: boo
         named = "".join(f", and make {run.out} its `out`" for run in sweep.runs if run.is_exact)
         say(f"When you do, leave out --fresh{named}.")
     return 128 + session.signal if session.signal else 2 if session.found_mistake else 3
+
+
+def _foreseeable(sweep: Sweep) -> Sweep:
+    runs = [run for run in sweep.runs if not run.rival or (run.rival.out / SUMMARY).exists()]
+    if unknown := len(sweep.runs) - len(runs):
+        say(f"{unknown:,} run(s) are not counted, as their baseline has still to answer.")
+    return replace(sweep, runs=runs)
 
 
 def _report_unread(ended: list[Ended]) -> bool:

@@ -1,6 +1,7 @@
 """`engine.toml`: runs, their matrices, providers and limits."""
 
 import re
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import product
@@ -18,6 +19,7 @@ from engine.api.extra_body import read_extra_body
 from engine.api.models import Provider
 from engine.api.options import Count, Option, Positive
 from engine.calls.prices import Price
+from engine.cli.suite import Suite
 from engine.core import Engine
 from engine.digests import digest
 from engine.errors import InputError
@@ -25,13 +27,14 @@ from engine.files import read_toml
 from engine.running.resources import CONTAINERS
 from engine.storage import upgrade
 from engine.storage.folder import is_run, read_manifest
+from engine.storage.suite import Layout, Place
 
 _RUNS = Path("runs")
 _MOST_RUNS = 1000
 _LONGEST_VALUE = 40
 _OF_A_RUN = ("benchmark", "out", "matrix")
 _OF_THE_COMMAND = ("race", "json", "dry_run", "fresh", "config", "help")
-_TABLES = ("run", "providers", "rewards")
+_TABLES = ("run", "suite", "providers", "rewards")
 
 
 class Settings(Struct, kw_only=True, frozen=True):
@@ -83,6 +86,10 @@ class Planned(Struct, frozen=True):
     """The user chose its folder, or the one that holds those of its matrix."""
     is_exact: bool = False
     """The user chose this very folder."""
+    place: Place | None = None
+    """Where it stands in a suite's grid."""
+    rival: "Planned | None" = None
+    """The run whose answers it plays against, and which must therefore end first."""
 
 
 class Sweep(Struct, frozen=True):
@@ -90,6 +97,8 @@ class Sweep(Struct, frozen=True):
     settings: SweepSettings
     providers: dict[str, Provider] = {}
     is_fresh: bool = False
+    layout: Layout | None = None
+    """That of its grid, if it is a suite."""
 
 
 def read_config(path: Path) -> dict[str, Any]:
@@ -102,22 +111,33 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def plan_sweep(
-    tables: Mapping[str, Any], overrides: Mapping[str, Any], root: Path | None = None
+    tables: Mapping[str, Any],
+    overrides: Mapping[str, Any],
+    root: Path | None = None,
+    file: str = "",
 ) -> Sweep:
     """`overrides` come from flags. Each is a setting, or an option for the runs that have it.
 
-    With a `root`, every run's folder is inside that, whatever the file says.
+    With a `root`, every run's folder is inside that, whatever the file says. `file` is the
+    name by which a suite is told from others.
     """
     known = options.spellings(SweepSettings)
     settings = read_settings(tables, {key: overrides[key] for key in overrides if key in known})
     for_runs = {key: value for key, value in overrides.items() if key not in known}
+    suite = Suite(tables["suite"]) if "suite" in tables else None
     runs: list[Planned] = []
     for number, table in enumerate(_tables(tables.get("run")), 1):
         try:
-            runs += _runs_of(table, number, for_runs, root)
+            if suite:
+                runs += _columns_of(suite, table, for_runs, root)
+            else:
+                runs += _runs_of(table, number, for_runs, root)
         except InputError as error:
             raise InputError(f"[[run]] number {number}: {error}") from None
-    return Sweep(_in_own_folders(runs), settings, read_providers(tables))
+    if not suite:
+        return Sweep(_in_own_folders(runs), settings, read_providers(tables))
+    runs, layout = _laid_out(suite, runs, file)
+    return Sweep(_in_own_folders(runs), settings, read_providers(tables), layout=layout)
 
 
 def read_settings(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> SweepSettings:
@@ -226,6 +246,50 @@ def _runs_of(
     return (
         [msgspec.structs.replace(cell, race=number) for cell in cells] if table["race"] else cells
     )
+
+
+def _columns_of(
+    suite: Suite, table: Mapping[str, Any], overrides: Mapping[str, Any], root: Path | None
+) -> Iterator[Planned]:
+    if not isinstance(table.get("benchmark"), str):
+        raise InputError("needs `benchmark`, a name")
+    for varied in _combinations(table.get("matrix", {})):
+        rival, answers = None, dict[str, Any]()
+        for cell in suite.column(table, varied):
+            (run,) = _cells({**cell.table, **answers}, overrides, root)
+            if cell.place:
+                yield _placed(run, cell.place, rival)
+            else:
+                rival, answers = run, {"answers": {cell.model: str(run.out)}}
+
+
+def _placed(run: Planned, place: Place, rival: Planned | None) -> Planned:
+    """A judge's folder is named for the model under test, and not for the judge."""
+    out = run.out
+    if not run.is_named and getattr(run.benchmark, "model", None) != place.model:
+        out = out.with_name(_slug(f"{run.title.partition(' ')[0]} {place.model}", out.name))
+    title = f"{place.model} on {place.name}"
+    return msgspec.structs.replace(run, title=title, out=out, place=place, rival=rival)
+
+
+def _laid_out(suite: Suite, runs: list[Planned], file: str) -> tuple[list[Planned], Layout]:
+    """Model by model, so that a local one's runs are open at the same time."""
+    listed = {run.out for run in runs}
+    baselines = {place.name: place for place in suite.baselines}
+    rivals = {
+        run.rival.out: msgspec.structs.replace(run.rival, place=baselines.get(run.place.name))
+        for run in runs
+        if run.rival and run.place and run.rival.out not in listed
+    }
+    runs = sorted(runs, key=lambda run: suite.models.index(run.place.model) if run.place else 0)
+    layout = Layout(
+        file=file,
+        started_at=time.time(),
+        models=suite.models,
+        names=suite.names,
+        baselines=suite.baselines,
+    )
+    return [*rivals.values(), *runs], layout
 
 
 def _cells(

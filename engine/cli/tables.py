@@ -63,17 +63,16 @@ def print_ranking(runs: Sequence[Ended]) -> None:
     print_table([*header, "cost", "state"], rows + unranked, left=4)
     if len(found) > 1:
         notes.append("Runs are ranked only with others on the same data.")
-    costs = [summary.usage.cost for _, _, summary in runs if summary]
-    unknown = f", and unknown for {costs.count(None)} run(s)" if None in costs else ""
-    print(
-        "",
-        *map(plain, notes),
-        f"Total cost: {dollars(sum(filter(None, costs)))}{unknown}",
-        sep="\n",
-    )
+    print("", *map(plain, notes), total_cost([s for _, _, s in runs if s]), sep="\n")
     if rows:
         has_reference = any(row[header.index("reference")] for row in rows)
         _print_legend(sorted({s.benchmark for _, _, s in saved if s}), has_reference=has_reference)
+
+
+def total_cost(summaries: Sequence[Summary]) -> str:
+    costs = [summary.usage.cost for summary in summaries]
+    unknown = f", and unknown for {costs.count(None)} run(s)" if None in costs else ""
+    return f"Total cost: {dollars(sum(filter(None, costs)))}{unknown}"
 
 
 def print_forecasts(titles: Sequence[str], forecasts: Sequence[Forecast]) -> None:

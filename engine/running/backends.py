@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine import plugins
 from engine.api.models import ChatModel, ChatRequest, Completion, Message
@@ -51,14 +52,17 @@ class OnThisMachine(Struct, frozen=True):
 
 
 @asynccontextmanager
-async def open_live(context: Context) -> AsyncIterator[Services]:
-    """Real models and real containers, here or on the plan's cluster."""
+async def open_live(
+    context: Context, loaded: Mapping[int, ChatModel] | None = None
+) -> AsyncIterator[Services]:
+    """Real models and real containers, here or on the plan's cluster. Some may be `loaded`."""
     plan = context.plan
     async with AsyncExitStack() as stack:
         if plan.cluster:
             yield await stack.enter_async_context(plan.cluster(context))
             return
         here = await open_on_this_machine(plan, context.control, stack)
+        here = replace(here, chat={**here.chat, **(loaded or {})})
         chat = await open_chat(context, here.chat, partial(connect_here, plan, stack), stack)
         senders = (each.sender for each in chat)
         context.control.tasks.size = max(
@@ -83,7 +87,7 @@ async def open_offline(
 
     A `quiet` pass is one that the user did not ask for, or only a forecast, so it runs no program.
     """
-    plan, absent = context.plan, _Unavailable()
+    plan, absent = context.plan, Unavailable()
     async with AsyncExitStack() as stack:
         cpu = await _open_cpu(plan, context.control, stack)
         python = absent if quiet else await _open_python(plan, stack)
@@ -226,7 +230,7 @@ def most_in_hand(*ports: object) -> int:
     return max(1, *(getattr(port, "in_hand", 0) for port in ports))
 
 
-class _Unavailable:
+class Unavailable:
     in_hand = 0
 
     async def send(self, key: str, request: ChatRequest, record: Record) -> Completion:

@@ -120,7 +120,14 @@ class _Zero:
 async def forecast(benchmark: Benchmark, resources: Resources, out: Path, group: Group) -> Forecast:
     check_benchmark(benchmark)
     plan = await in_thread(
-        lambda: make_plan(benchmark, resources, out, draws_by_id=group.draws_by_id, is_dry=True)
+        lambda: make_plan(
+            benchmark,
+            resources,
+            out,
+            draws_by_id=group.draws_by_id,
+            is_dry=True,
+            is_in_suite=bool(group.checkpoints),
+        )
     )
     mean_replies = await in_thread(_mean_replies, out, plan.options.reuse)
     counters = [_Counter(member, mean_replies.get(member.name)) for member in plan.members]

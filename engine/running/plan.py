@@ -61,6 +61,8 @@ class Plan(Struct, frozen=True, kw_only=True):
     cluster: Callable[[Any], AbstractAsyncContextManager[Any]] | None = None
     """The backend that evaluates items on other machines."""
     gpus: GpuShare | None = None
+    checkpoint: int | None = None
+    """In a suite, the number of a local model under test, which is loaded apart from the rest."""
 
     @property
     def options(self) -> ChatBenchmark:
@@ -99,7 +101,8 @@ class Plan(Struct, frozen=True, kw_only=True):
 
     @property
     def loaders(self) -> dict[int, AbstractAsyncContextManager[Any]]:
-        return {n: m.local for n, m in enumerate(self.members) if m.local and not m.own}
+        others = ((n, m) for n, m in enumerate(self.members) if n != self.checkpoint)
+        return {n: m.local for n, m in others if m.local and not m.own}
 
     @property
     def loads_reward(self) -> bool:
@@ -120,7 +123,9 @@ class Plan(Struct, frozen=True, kw_only=True):
         names = [(n, self.members[n].name, self.members[n].endpoint) for n in self.loaders]
         reward = str(self.needs.reward) if self.loads_reward else None
         settings = {**self.needs.settings, **self.needs.hardware}
-        described = (settings, self.options.base_url, self.manifest.weights)
+        loaded = {reward, *(name for _, name, _ in names)}
+        weights = {name: files for name, files in self.manifest.weights.items() if name in loaded}
+        described = (settings, self.options.base_url, weights)
         return "models", tuple(names), reward, _ByValue(described)
 
 
@@ -131,11 +136,13 @@ def make_plan(
     *,
     draws_by_id: bool = False,
     is_dry: bool = False,
+    is_in_suite: bool = False,
 ) -> Plan:
     """Raises `InputError` for a bad option, or a folder of another run. This blocks."""
     benchmark = options.checked(benchmark)
     needs, gpus = benchmark.needs(), GpuShare(resources.gpus)
-    members = resolve_chat(chat_options(benchmark), needs, resources.providers, gpus)
+    subject = _subject_apart(benchmark, needs, resources) if is_in_suite else None
+    members = resolve_chat(chat_options(benchmark), needs, resources.providers, gpus, subject)
     reward = resolve_reward(needs, resources.providers, gpus)
     manifest = _manifest(benchmark, needs, members, reward)
     # Its items must be drawn as those of a run that it is compared with, or takes replies from.
@@ -159,7 +166,16 @@ def make_plan(
         sandbox=plugins.load("sandboxes", needs.sandbox) if needs.sandbox else None,
         cluster=_cluster(resources, members),
         gpus=gpus,
+        checkpoint=subject if subject is not None and members[subject].local else None,
     )
+
+
+def _subject_apart(benchmark: Benchmark, needs: Needs, resources: Resources) -> int | None:
+    """The number of the chat model under test, if it can answer all items before any is graded."""
+    has_rule = any(getattr(benchmark, name) is not None for name in STOPPING_OPTIONS)
+    if has_rule or resources.ray_address or not (needs.chat or needs.responder):
+        return None
+    return len(needs.chat) if needs.responder else 0
 
 
 def chat_options(benchmark: Benchmark) -> ChatBenchmark:

@@ -21,7 +21,8 @@ from engine.calls.served import served_weights
 from engine.errors import InputError, RunStopped
 from engine.running.answers import SharedAnswers
 from engine.running.backends import open_live, open_offline, open_on_this_machine
-from engine.running.context import Context
+from engine.running.checkpoints import Answering, Checkpoints
+from engine.running.context import Backend, Context
 from engine.running.executor import collect_earlier_batches, evaluate_all, unfinished
 from engine.running.plan import Plan, make_plan
 from engine.running.resources import Job, Resources
@@ -46,10 +47,16 @@ class Group:
     """Runs that share a budget and answers, and of which none begins until all are checked."""
 
     def __init__(
-        self, folders: Sequence[Path], budget: Budget | None = None, *, is_fresh: bool = False
+        self,
+        folders: Sequence[Path],
+        budget: Budget | None = None,
+        *,
+        is_fresh: bool = False,
+        is_suite: bool = False,
     ) -> None:
         self.answers = SharedAnswers(folders, is_fresh=is_fresh)
         self.budget = budget
+        self.checkpoints = Checkpoints() if is_suite else None
         self.all_checked = anyio.Event()
         self._folders = folders
 
@@ -178,7 +185,10 @@ class RunJob(Job):
     def _make_plan(self) -> Plan:
         check_benchmark(self._benchmark)
         by_id = bool(self._group and self._group.draws_by_id)
-        return make_plan(self._benchmark, self.resources, self._out, draws_by_id=by_id)
+        is_in_suite = bool(self._group and self._group.checkpoints)
+        return make_plan(
+            self._benchmark, self.resources, self._out, draws_by_id=by_id, is_in_suite=is_in_suite
+        )
 
     async def _open_and_execute(self, needs_place: bool) -> bool:
         """Whether the run has come to its end."""
@@ -193,12 +203,21 @@ class RunJob(Job):
                 context.store.calls.is_empty or context.store.results.log.size
             ):
                 await self.control.until_stopped(partial(_replay_saved, source, context))
-            await evaluate_all(context, open_live, self._pending(source, context), self._take)
+            backend = await self._backend(source, context)
+            await evaluate_all(context, backend, self._pending(source, context), self._take)
             await _correct(source, context)
             if self._stopper and not await self._stopper.has_ended():
                 return False
             await self._summarise(source, context.store)
             return True
+
+    async def _backend(self, source: Source, context: Context) -> Backend:
+        checkpoints, number = self._group and self._group.checkpoints, self._plan.checkpoint
+        if not checkpoints or number is None:
+            return open_live
+        answering = Answering(checkpoints, self._plan, number)
+        await answering.answer_ahead(context, source.entries(context.store))
+        return answering.backend
 
     async def _wait_for_place(self, stack: ExitStack) -> None:
         """Wait until the engine has file descriptors to spare. The input is checked meanwhile."""

@@ -141,6 +141,10 @@ class GpuShare:
     def ids(self) -> Gpus:
         return self._pool.ids
 
+    def another(self) -> "GpuShare":
+        """For a model that is never loaded at the same time as these."""
+        return GpuShare(self._pool)
+
     def lease(self, count: int) -> AbstractAsyncContextManager[Gpus]:
         self._counts.append(count)
         if shortage := self._pool.shortage(self._counts):

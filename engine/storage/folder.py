@@ -21,6 +21,7 @@ from engine.storage.kept import INPUTS, REQUESTS, KeptWriter, warn_not_kept
 from engine.storage.log import Log, cannot_write, replace_file, replace_json
 from engine.storage.manifest import FORMAT, MANIFEST, SUMMARY, Manifest
 from engine.storage.results import ITEMS, RESULTS, Results
+from engine.storage.suite import SUITE
 from engine.text import encodable
 
 log = logging.getLogger("engine")
@@ -28,7 +29,17 @@ log = logging.getLogger("engine")
 _OUTDATED = "outdated"
 _ALWAYS_THERE = (ITEMS, RESULTS, CALLS)
 _RESULT_FILES = (RESULTS, ITEMS, SUMMARY, INPUTS, REQUESTS)
-_OWN_FILES = (*_RESULT_FILES, CALLS, MOVES, BATCHES, RESERVATIONS, MANIFEST, _OUTDATED, ".lock")
+_OWN_FILES = (
+    *_RESULT_FILES,
+    CALLS,
+    MOVES,
+    BATCHES,
+    RESERVATIONS,
+    MANIFEST,
+    SUITE,
+    _OUTDATED,
+    ".lock",
+)
 _BAD_NAME = (
     errno.ENAMETOOLONG,
     errno.EEXIST,

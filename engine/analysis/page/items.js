@@ -44,9 +44,11 @@ function matching({ kinds, columns, disputed, overview }, filters, found) {
     (kind) => kind.has(subset) && wanted.every((name) => kind.get(subset).includes(name)),
   );
   const chosen = columns.filter((_, number) => !run || overview.runs[number].folder === run);
+  const changed = new Set(changedCells(overview, run).flatMap((cell) => cell.change.places));
   return (found ?? Array.from(columns[0].keys())).filter(
     (place) =>
       chosen.some((column) => fits[column[place]]) &&
+      (disagreement !== "previous" || changed.has(place)) &&
       (disagreement !== "runs" || disputed.has(place)),
   );
 }
@@ -65,6 +67,7 @@ function fillFilters({ outcomes, overview }) {
     disagreement: [
       ["runs", "the runs disagree"],
       ["votes", "a run's votes disagree"],
+      ...(overview.suites.length ? [["previous", "changed from the model before"]] : []),
     ],
   };
   for (const [name, options] of Object.entries(choices)) {
@@ -86,7 +89,10 @@ function saidView([outcome, words, more]) {
 function listView({ overview }, listed, state) {
   const present = overview.order.filter((run) => listed.some((item) => item.runs[run]));
   const [picked, others] = partition(present, (run) => overview.runs[run].folder === state.run);
-  const shown = picked.length && state.disagreement !== "runs" ? picked : [...picked, ...others];
+  const [own] = state.disagreement === "previous" ? changedCells(overview, state.run) : [];
+  const before = others.filter((run) => run === own?.change.run);
+  const isPicked = picked.length && state.disagreement !== "runs";
+  const shown = isPicked ? [...before, ...picked] : [...picked, ...others];
   const cell = (brief) =>
     brief
       ? [saidView(brief[0]), shown.length <= MOST_WIDE_COLUMNS && html("p.quiet", brief[1])]

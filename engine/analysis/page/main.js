@@ -65,6 +65,8 @@ class Page {
     const isFollowed = snapshot.is_live && this.source.isServed;
     refill($("#status"), reading || (isFollowed && "A run has not ended. This page follows it."));
     $("main").hidden = false;
+    $("#suite").hidden = !snapshot.overview.suites.length;
+    refill($("#suite > div"), suitesView(snapshot.overview));
     Object.keys(SECTIONS).forEach((id) => this.showSection(id));
     const link = (section) => {
       const onclick = (event) => (event.preventDefault(), goTo(section));

@@ -22,7 +22,7 @@ from engine.analysis import report, search
 from engine.analysis.server import ReportServer
 from engine.cli.main import main
 from engine.datasets import nesting
-from tests.support import ROOT, need, pairs, start_engine, write_jsonl
+from tests.support import ROOT, need, pairs, read_jsonl, start_engine, write_jsonl
 from tests.support.docker import image
 from tests.support.judging import judge
 from tests.support.provider import longer_wins, user_text
@@ -588,3 +588,32 @@ def test_the_command_prints_its_address_and_ends_at_ctrl_c():
         finally:
             server.send_signal(signal.SIGINT)
     assert server.returncode == 0
+
+
+async def test_a_suites_cell_leads_to_the_items_that_changed(page):
+    def suite():
+        assert main(["init", "--guides"]) == 0
+        text = Path("nightly.toml").read_text().replace('"sums"', json.dumps(HOSTILE))
+        Path("nightly.toml").write_text(text.replace('step-200"', 'step-200", "simulated/none"'))
+        with start_engine("run", "nightly.toml", "--limit", 60) as command:
+            command.communicate()
+        assert command.returncode == 2
+
+    await asyncio.to_thread(suite)
+    await open_report(page, "runs")
+    await expect(page.locator("#suite tbody tr").last).to_have_text(re.compile("(failed){3}"))
+    await expect(page.locator("#suite figure")).to_have_count(3)
+    for width in (1280, 375):
+        await page.set_viewport_size({"width": width, "height": 800})
+        assert await page.evaluate(FIRST_FAULT) is None
+    cell = page.locator("#suite tbody tr").nth(1).locator("a").first
+    await expect(cell).to_contain_text("▲ +")
+    await cell.click()
+    before, after = (
+        {each["id"]: each["score"] for each in read_jsonl(folder / "results.jsonl")}
+        for folder in sorted(Path("runs").glob("math-*"))
+    )
+    changed = sum(before[name] != after[name] for name in before)
+    await expect(page.locator("#count")).to_contain_text(f"{changed} of ")
+    names = ["Item", *(f"simulated/step-{n} on {HOSTILE}" for n in (100, 200))]
+    await expect(page.locator("#list thead th")).to_have_text(names)
