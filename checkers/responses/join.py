@@ -22,7 +22,7 @@ from engine.digests import digest
 from engine.storage.log import filling, scratch_database
 
 _TABLES = """
-    CREATE TABLE prompt (number INTEGER PRIMARY KEY, wording, system, twin, origin);
+    CREATE TABLE prompt (number INTEGER PRIMARY KEY, wording, system, twin, origin, follows);
     CREATE INDEX by_words ON prompt (wording, system);
     CREATE TABLE name (name, number, PRIMARY KEY (name, number)) WITHOUT ROWID;
     CREATE TABLE response (source, number, is_shared, attempt, responses, origin);
@@ -40,6 +40,8 @@ class _Prompt(NamedTuple):
     twin: int
     """How many earlier prompts are the same in every word."""
     origin: str
+    follows: bool
+    """Its last question follows an answer, and so is no first turn."""
 
 
 class Join:
@@ -62,9 +64,10 @@ class Join:
         words = digest(wording_of(turns), origin), system_of(turns)
         twins = self._where("wording = ? AND system = ? ORDER BY number DESC LIMIT 1", *words)
         self._has_twins |= bool(twins)
+        follows = any(turn.role == "assistant" for turn in turns[-2:])
         with filling():
-            line = (number, *words, twins[0].twin + 1 if twins else 0, origin)
-            self._db.execute("INSERT INTO prompt VALUES (?, ?, ?, ?, ?)", line)
+            line = (number, *words, twins[0].twin + 1 if twins else 0, origin, follows)
+            self._db.execute("INSERT INTO prompt VALUES (?, ?, ?, ?, ?, ?)", line)
             self._db.executemany("INSERT INTO name VALUES (?, ?)", [(n, number) for n in names])
 
     async def add_responses(self, rows: AsyncIterator[Row[Saved]], source: str = "") -> None:
@@ -128,6 +131,11 @@ class Join:
             if len(named) > 1:
                 raise _ambiguous(
                     row, named, "give the file of prompts, with their ids, as --dataset"
+                )
+            if named and named[0].follows and any(each.later for each in saved.responses):
+                raise row.error(
+                    f"answers several turns, and {named[0].origin} asks only a later one; "
+                    "give the questions as a list in `turns`"
                 )
             return (named[0].number, False) if named else "responses{} whose id no prompt has"
         system = system_of(saved.prompt)

@@ -95,7 +95,7 @@ def _write_samples(run: SavedRun, arguments: argparse.Namespace) -> None:
             _write(table, arguments.out)
             say(f"Wrote {samples.written:,} row(s) to {arguments.out}.")
         for reason, count in samples.left_out.items():
-            say(f"Left out {count:,} {reason}.")
+            say(f"Left out {reason}: {count:,}.")
     if not has_rows:
         raise InputError("no prompt is left, so nothing was written")
 

@@ -150,6 +150,9 @@ async def test_the_first_turn_can_be_taken_alone_and_a_later_one_cannot():
     assert (await run(first))[0].metrics["score"].value == 1
     with pytest.raises(InputError, match="needs those before it"):
         await run(judged(judge_of(), responses=file, columns={"prompt": "turns.1"}), "second")
+    talk = [{"role": role, "content": "q"} for role in ("user", "assistant", "user")]
+    with pytest.raises(InputError, match="asks only a later one"):
+        await run(judged(judge_of(), responses=file, dataset=[{"id": 1, "messages": talk}]), "talk")
 
 
 async def test_mt_benchs_own_files_are_judged(shared_data):

@@ -602,9 +602,10 @@ async def test_a_suites_cell_leads_to_the_items_that_changed(page):
     await asyncio.to_thread(suite)
     await open_report(page, "runs")
     await expect(page.locator("#suite tbody tr").last).to_have_text(re.compile("(failed){3}"))
-    await expect(page.locator("#suite figure")).to_have_count(3)
     for width in (1280, 375):
         await page.set_viewport_size({"width": width, "height": 800})
+        await page.reload()
+        await expect(page.locator("#suite figure")).to_have_count(3)
         assert await page.evaluate(FIRST_FAULT) is None
     cell = page.locator("#suite tbody tr").nth(1).locator("a").first
     await expect(cell).to_contain_text("▲ +")

@@ -67,11 +67,11 @@ def test_only_whole_samples_with_different_scores_and_texts_are_paired(capsys, o
     assert texts([second]) == [["narrow", "best 0.6", "worst 0.5"]]
     assert capsys.readouterr().err.splitlines()[-6:] == [
         f"Wrote 2 row(s) to {out}.",
-        "Left out 1 samples that were cut off.",
-        "Left out 1 samples that failed or were not run.",
-        "Left out 1 prompts whose samples all score the same.",
-        "Left out 1 prompts with only one usable text.",
-        "Left out 1 prompts whose samples all score 0.",
+        "Left out samples that were cut off: 1.",
+        "Left out samples that failed or were not run: 1.",
+        "Left out prompts whose samples all score the same: 1.",
+        "Left out prompts with only one usable text: 1.",
+        "Left out prompts whose samples all score 0: 1.",
     ]
 
 
