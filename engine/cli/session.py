@@ -15,8 +15,8 @@ import anyio
 from msgspec import Struct
 from msgspec.structs import replace
 
-from engine.api.chat_benchmark import WAIT_FOR_SERVER
 from engine.analysis.suites import read_suite
+from engine.api.chat_benchmark import WAIT_FOR_SERVER
 from engine.api.records import Summary
 from engine.calls.billing import Budget, BudgetReached
 from engine.calls.control import GRACE, Interrupted
