@@ -36,6 +36,7 @@ from benchmarks_perf.server import Behaviour, serving
 IN_FLIGHT = 256
 _TARGETS = {"command": 1.3}
 _FROM_PYTHON = 1.5
+_STREAMS = "bare_streams.py"
 _SHORT = "The first answer follows the request more closely, and is correct. " * 4
 
 
@@ -47,6 +48,8 @@ class Trial:
         self._folder, self.out = folder, folder / "run"
         self._rows = calls // job.calls_per_row
         self._options = {"model": "openai/judge", "base_url": url, **job.options, **self._data()}
+        if floor == _STREAMS:  # quick replies would else be asked for whole
+            self._options["stream"] = True
 
     def floor(self) -> Measured:
         script, dataset = (
@@ -84,7 +87,7 @@ class Trial:
         function = self._options.get("function")
         commands = {
             "rescore": ["rescore", self.out, *(["--code", function] if function else [])],
-            "export": ["export", self.out, "--rows", "--out", self._folder / "rows.jsonl"],
+            "export": ["export", self.out, "--rows", "--out", self._folder / "exported.jsonl"],
             "report": ["report", self.out, "--out", self._folder / "report.html"],
         }
         timed = {name: partial(measure, [ENGINE, *words]) for name, words in commands.items()}
@@ -184,7 +187,7 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=3)
     parser.add_argument("--after", action="store_true")
     arguments = parser.parse_args()
-    floor = "bare_streams.py" if arguments.replies == "streamed" else "bare_loop.py"
+    floor = _STREAMS if arguments.replies == "streamed" else "bare_loop.py"
     for name in arguments.jobs or JOBS:
         behaviour = _behaviour(JOBS[name], arguments.replies)
         with tempfile.TemporaryDirectory() as folder, serving(behaviour) as url:

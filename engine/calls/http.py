@@ -194,6 +194,8 @@ class HttpChat:
             if not reader and fault.kind in ("broken", "timeout"):
                 self._streams.was_cut(monotonic() - sent_at)
             raise Fault(fault.kind, self._codec.redact(str(fault))) from None
+        if reader is None and api.stream_format and reply.body.startswith((b"data:", b"event:")):
+            (reader := EventReader(api.stream_format)).feed(reply.body)  # it streams unasked
         if reader is None:
             return reply, None
         if reply.status >= 300:

@@ -372,3 +372,10 @@ async def test_log_probabilities_in_togethers_lists(provider, is_streamed):
     provider.respond = lambda body: streamed([event(whole)]) if is_streamed else whole
     [result] = await ask(provider.url)
     assert result.detail["reply"]["logprobs"][0]["top"] == {"A": -0.5, "B": -1.0}
+
+
+@pytest.mark.parametrize("api", EVENTS)
+async def test_a_stream_that_was_not_asked_for_is_read(provider, api):
+    provider.respond = lambda body: streamed(EVENTS[api](["5"]))
+    [result] = await ask(provider.url, api, stream=False)
+    assert (result.detail["reply"]["text"], len(provider.bodies)) == ("5", 1)
