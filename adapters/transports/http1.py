@@ -20,6 +20,7 @@ from adapters.transports.dialing import Dialer, Route
 from engine.calls.wire import IDLE_TIMEOUT, LINGER, MAX_REPLY, Fault, Reply, Sink
 
 _GZIP_OR_ZLIB = 47
+_WRITTEN_TOGETHER = 24
 
 
 class _Server:
@@ -34,13 +35,16 @@ class _Server:
         self._unwritten: list[tuple[asyncio.Transport, bytes]] = []
 
     def write_soon(self, transport: asyncio.Transport, request: bytes) -> None:
-        """Write all of one turn's requests together.
+        """Write one turn's requests in bunches.
 
-        A system call between two items evicts the interpreter from the processor's caches.
+        A system call between two items evicts the interpreter from the processor's caches. Waiting
+        for all of a long turn's would leave the server idle.
         """
         if not self._unwritten:
             asyncio.get_running_loop().call_soon(self._write_all)
         self._unwritten.append((transport, request))
+        if len(self._unwritten) == _WRITTEN_TOGETHER:
+            self._write_all()
 
     def is_unwritten(self, transport: asyncio.Transport) -> bool:
         return any(each is transport for each, _ in self._unwritten)
