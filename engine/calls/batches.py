@@ -47,19 +47,25 @@ async def collect_earlier_batch(
     """Record the replies to a batch that was submitted before this resume, for it to replay."""
     log.info("%s: picking up a batch of %d requests", member.name, len(entry.keys))
     caps = dict(zip(entry.keys, entry.caps, strict=False))
+    blocked: dict[str, Fault] = {}
+    has_passed = False
 
     def take(key: str, reply: Reply) -> None:
+        nonlocal has_passed
         # A recorded reply with a lower cap was cut off, and this batch asked for it again.
         cap, recorded = caps.get(key), calls.get(key)
         if recorded and (recorded.max_tokens or 0) >= (cap or 0):
+            has_passed = True
             return
         try:
             completion = billing.priced(client.codec.read(reply, ChatRequest([]), b"{}"))
         except Fault as fault:  # it is simply asked again
+            if fault.kind == "blocked":
+                blocked[key] = fault
             cost = None if fault.may_be_billed else 0.0
         else:
             client.record(key, completion, cap)
-            cost = completion.usage.cost
+            cost, has_passed = completion.usage.cost, True
         if cost is not None:
             billing.charge(cost)
         elif entry.reserved:
@@ -69,6 +75,9 @@ async def collect_earlier_batch(
         async with open_batch_client(member, calls) as client:
             with suppress(BatchRefused, QueueFull):
                 await client.collect(entry, take)
+            # In a batch of their own, these would look like a block of the whole account.
+            for key, fault in blocked.items() if has_passed else ():
+                client.record(key, refusal_for(fault), caps.get(key))
     except RunStopped as stopped:
         advice = "if the batch is gone for good, delete batches.jsonl to ask for its items again"
         raise RunStopped(f"{stopped}; {advice}") from None

@@ -17,7 +17,7 @@ def _answer(body):
 
 
 class BatchProvider(Provider):
-    """`fate(body)` is "succeeded", "errored", "rejected" or "expired". Results come reversed."""
+    """`fate(body)` is "succeeded", "errored", "expired" or a 400's text. Results come reversed."""
 
     def __init__(self):
         super().__init__()
@@ -121,7 +121,7 @@ class BatchProvider(Provider):
         elif fate == "succeeded":
             result["response"] = {"status_code": 200, "body": _answer(line["body"])}
         else:
-            status = 400 if fate == "rejected" else 500
+            status = 500 if fate == "errored" else 400
             result["response"] = {"status_code": status, "body": {"error": {"message": fate}}}
         return {**result, "is_good": fate == "succeeded"}
 

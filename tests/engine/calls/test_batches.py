@@ -386,3 +386,16 @@ async def test_a_line_that_always_errs_fails_alone(provider, model):
     provider.fate = lambda body: "errored" if "Question 1" in user_text(body) else "succeeded"
     counts = (await judge(provider, pairs(3), model, batch=True)).counts
     assert (counts.scored, counts.error, provider.sizes) == (2, 1, [3, 1, 1, 1])
+
+
+def test_refusals_in_a_batch_that_is_picked_up_are_not_taken_for_a_blocked_account(provider):
+    write_jsonl("pairs.jsonl", pairs(10))
+    provider.fate = lambda body: "succeeded" if user_text(body)[20] == "0" else "content filter"
+    command = judge_command(provider, "--batch")
+    provider.is_holding, journal = True, Path("run/batches.jsonl")
+    process = start_engine(*command)
+    wait_until(lambda: journal.exists() and '"batch0"' in journal.read_text())
+    process.kill()
+    process.communicate()
+    provider.is_holding = False
+    assert (in_process(*command).returncode, provider.sizes) == (0, [10])
