@@ -5,7 +5,7 @@ from base64 import b64encode
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import SplitResult, quote, unquote, urlsplit
 
 _FORMULA_STARTS = tuple("=+-@＝＋－＠")
 # A password that was typed without escapes may hold `/`, `?` or `#`. A port and a path are not one.
@@ -45,14 +45,20 @@ def without_credentials(text: str) -> str:
     return _QUERY.sub(r"\1", _USER_INFO.sub("", text))
 
 
+def login_header(address: SplitResult, name: str = "authorization") -> dict[str, str]:
+    """The header that stands for an address's user and password, if it has them."""
+    if address.username is None:
+        return {}
+    login = unquote(f"{address.username}:{address.password or ''}")
+    return {name: f"Basic {b64encode(login.encode()).decode()}"}
+
+
 def secrets_in(url: str) -> list[str]:
     """A URL's login and the values in its query, in each form that a server might repeat."""
     parts = urlsplit(url)
     values = [pair.partition("=")[2] or pair for pair in parts.query.split("&")]
     values.append(parts.password or parts.username or "")
-    if parts.username or parts.password:
-        login = unquote(f"{parts.username}:{parts.password or ''}")
-        values.append(b64encode(login.encode()).decode())
+    values += (login.removeprefix("Basic ") for login in login_header(parts).values())
     return [form for v in values if v for form in (v, unquote(v), quote(unquote(v), safe=""))]
 
 

@@ -4,20 +4,20 @@ import asyncio
 import os
 import socket
 import ssl
-from base64 import b64encode
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from time import monotonic
 from typing import Any
-from urllib.parse import SplitResult, quote, unquote, urlsplit
+from urllib.parse import SplitResult, quote, urlsplit
 
 import anyio
 from msgspec import Struct
 
 from adapters.transports.tls import TlsLayer
 from engine.calls.wire import CONNECT_TIMEOUT, USER_AGENT, Fault
+from engine.text import login_header
 from engine.threads import in_thread
 
 _HANDSHAKE_TIMEOUT = 20.0  # thousands of them may be waiting for a core
@@ -56,10 +56,10 @@ class Route(Struct, frozen=True):
             "user-agent": USER_AGENT,
             "accept-encoding": "identity",
         }
-        fields |= _login("authorization", server) | headers
+        fields |= login_header(server) | headers
         if self.proxy and self.is_forwarded:
             target = f"http://{fields['host']}{target}"
-            fields |= _login("proxy-authorization", self.proxy)
+            fields |= login_header(self.proxy, "proxy-authorization")
         return _head(f"POST {target}", fields)
 
 
@@ -142,7 +142,7 @@ class Dialer:
         tunnel = _Tunnel()
         transport = await self._attach(tunnel, proxy, self._socket)
         try:
-            fields = {"host": target, **_login("proxy-authorization", proxy)}
+            fields = {"host": target, **login_header(proxy, "proxy-authorization")}
             transport.write(_head(f"CONNECT {target}", fields) + b"\r\n")
             with anyio.fail_after(_HANDSHAKE_TIMEOUT):
                 await tunnel.wait_until_open()
@@ -268,13 +268,6 @@ def _authority(address: SplitResult, *, with_port: bool = False) -> str:
     if not authority.isascii():
         authority = authority.encode("idna").decode()
     return f"{authority}:{_port(address)}" if with_port and not address.port else authority
-
-
-def _login(header: str, address: SplitResult) -> dict[str, str]:
-    if address.username is None:
-        return {}
-    login = f"{unquote(address.username)}:{unquote(address.password or '')}"
-    return {header: f"Basic {b64encode(login.encode()).decode()}"}
 
 
 def _head(request: str, fields: dict[str, str]) -> bytes:

@@ -1,7 +1,7 @@
 """The state that a run's tasks share: its progress, and whether it is stopping."""
 
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from time import monotonic
 from typing import Any
@@ -68,8 +68,8 @@ class RunControl:
         """How many of the items being tried again were refused for their own sake last time."""
         self.sampled: set[str] = set()
         """The models whose batches are held back until a small first one has been read."""
-        self.retracted: list[tuple[ItemHeader, str]] = []
-        """Items whose replies were misread, as later ones have shown, and how."""
+        self.on_retraction: list[Callable[[Sequence[ItemHeader], str], None]] = []
+        """Each is told of the items whose replies were misread, as later ones show, and how."""
         self._deadline = math.inf
         self._changed = Notifier()
 

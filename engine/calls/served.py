@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from typing import Any
+from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct
 
 from engine.calls.members import Member
 from engine.calls.wire import MAX_REPLY, USER_AGENT, Api
-from engine.text import without_credentials
+from engine.text import login_header, without_credentials
 
 _TIMEOUT = 3.0
 
@@ -70,7 +71,10 @@ def _get(api: Api) -> bytes:
     secure = [request.HTTPSHandler()] if api.models_url.startswith("https") else []
     for handler in (request.ProxyHandler(), request.HTTPHandler(), *secure):
         opener.add_handler(handler)
-    asked = request.Request(api.models_url, headers={"user-agent": USER_AGENT, **api.headers})
+    address = urlsplit(api.models_url)
+    headers = {"user-agent": USER_AGENT, **login_header(address), **api.headers}
+    url = address._replace(netloc=address.netloc.rpartition("@")[2]).geturl()
+    asked = request.Request(url, headers=headers)
     try:
         with opener.open(asked, timeout=_TIMEOUT) as reply:
             return bytes(reply.read(MAX_REPLY))

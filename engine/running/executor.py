@@ -9,7 +9,7 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from engine.api.records import Outcome, Result, failed
+from engine.api.records import ItemHeader, Outcome, Result, failed
 from engine.calls.batches import collect_earlier_batch
 from engine.errors import EngineError, ItemError, RunStopped, describe
 from engine.running.callers import callers_share
@@ -19,6 +19,7 @@ from engine.running.spool import Entries, Entry
 from engine.scheduling.slots import Share
 from engine.storage.calls import Call
 from engine.storage.kept import KeptRequests
+from engine.storage.results import item_key, retracted
 from engine.tasks import Notifier, task_group
 from engine.threads import in_thread
 
@@ -30,7 +31,10 @@ _TO_SCORE_THE_LAST_REPLIES = 0.1
 class Ticket:
     """One evaluation of an item. It ends with a result, with a failure, or with neither."""
 
-    __slots__ = ("calls", "entry", "failure", "is_wanted", "ports", "result", "scope", "share")
+    __slots__ = (
+        *("calls", "entry", "failure", "is_wanted", "misread"),
+        *("ports", "result", "scope", "share"),
+    )
 
     def __init__(self, entry: Entry, calls: dict[str, Call] | None = None) -> None:
         self.entry = entry
@@ -39,6 +43,8 @@ class Ticket:
         self.result: Result | None = None
         self.failure: Exception | None = None
         """What went wrong, if that concerns more than this item."""
+        self.misread = ""
+        """How one of its replies was misread, if a later reply showed that before it ended."""
         self.is_wanted = True
         self.share: Share | None = None
         """Its caller's share of the calls, if it has to take turns with other callers."""
@@ -57,6 +63,7 @@ class Executor:
         self._open: dict[Ticket, None] = {}
         self._ended: list[Ticket] = []
         self._changed = Notifier()
+        self._control.on_retraction.append(self._retract)
 
     @property
     def is_busy(self) -> bool:
@@ -102,6 +109,9 @@ class Executor:
     def save(self) -> None:
         """Write the results of one turn of the loop together. Their calls are saved already."""
         ended, self._ended = self._ended, []
+        for ticket in ended:
+            if ticket.misread and ticket.result:
+                ticket.result = retracted(ticket.result, ticket.misread)
         try:
             self._write(ended)
         except RunStopped as error:
@@ -121,8 +131,16 @@ class Executor:
 
     def close(self) -> None:
         """End the tickets that never had their turn."""
+        self._control.on_retraction.remove(self._retract)
         self._ended = list(self._open)
         self.save()
+
+    def _retract(self, items: Sequence[ItemHeader], error: str) -> None:
+        """For the items that have begun, and whose results are not saved yet."""
+        keys = set(map(item_key, items))
+        for ticket in self._open:
+            if (ticket.ports or ticket.result) and item_key(ticket.entry.head) in keys:
+                ticket.misread = error
 
     def _write(self, tickets: Sequence[Ticket]) -> None:
         try:

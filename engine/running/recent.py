@@ -24,6 +24,10 @@ class Recent(Generic[T]):
         self._records.move_to_end(key)
         return self._decode(encoded)
 
+    def discard(self, key: str) -> None:
+        if (encoded := self._records.pop(key, None)) is not None:
+            self._bytes -= len(key) + len(encoded)
+
     def add(self, key: str, record: T) -> None:
         try:
             encoded = msgspec.json.encode(record)

@@ -130,12 +130,15 @@ class ReplyReader:
         self._only_closed += found.closed and not found.opened
         if 2 * self._only_closed > self._ended and not self._observed.starts_in_reasoning:
             self._observed.starts_in_reasoning = True
-            self._store.save_manifest()
             self._retract(self._taken_as_answers, _LEARNT_LATE)
+            self._store.save_manifest()
 
     def _retract(self, items: list[ItemHeader], finding: str) -> None:
-        if self._control:
-            self._control.retracted += [(item, f"{self._member.name} {finding}") for item in items]
+        """At once, since a resumed run would not read these replies again."""
+        if self._control and items:
+            self._store.results.retract(items, error := f"{self._member.name} {finding}")
+            for tell in self._control.on_retraction:
+                tell(items, error)
 
     async def _thinks_first(self, item: ItemHeader) -> bool:
         """Whether replies begin inside reasoning, with no marker, as some chat templates have it.

@@ -14,10 +14,9 @@ from msgspec.structs import replace
 
 from engine.api.benchmark import Benchmark
 from engine.api.contract import check_benchmark
-from engine.api.records import Progress, Result, Summary
+from engine.api.records import ItemHeader, Progress, Result, Summary
 from engine.calls.billing import Budget
 from engine.calls.control import GRACE, Interrupted, RunControl
-from engine.calls.served import served_weights
 from engine.errors import InputError, RunStopped
 from engine.running.answers import SharedAnswers
 from engine.running.backends import open_live, open_offline, open_on_this_machine
@@ -29,6 +28,7 @@ from engine.running.resources import Job, Resources
 from engine.running.sources import Source, source_for
 from engine.running.spool import Entries
 from engine.running.summary import conclude, stop_of
+from engine.running.weights import change_of_weights
 from engine.storage.calls import Calls
 from engine.storage.folder import Folder, SavedRun, Store, check_folder, is_run, read_manifest
 from engine.storage.kept import KeptWriter
@@ -150,7 +150,10 @@ class RunJob(Job):
         self._unread, self._group, self._cell = unread, group, cell
         self._has_summary = bool(out or not unread)
         self._stopper: Stopper | None = None
-        self._has_ended = self._is_charged = self._has_begun = False
+        self._has_ended = self._is_charged = self._has_begun = self._has_retracted = False
+        self._objection: RunStopped | None = None
+        """Why a stopping rule may decide nothing from the results that it has counted."""
+        self.control.on_retraction.append(self._note_retraction)
 
     async def wait(self) -> None:
         """Raise whatever ended the run early, once all that it finished is saved."""
@@ -205,7 +208,7 @@ class RunJob(Job):
                 await self.control.until_stopped(partial(_replay_saved, source, context))
             backend = await self._backend(source, context)
             await evaluate_all(context, backend, self._pending(source, context), self._take)
-            await _correct(source, context)
+            await self._correct(source, context)
             if self._stopper and not await self._stopper.has_ended():
                 return False
             await self._summarise(source, context.store)
@@ -332,11 +335,29 @@ class RunJob(Job):
         if self._unread:
             self._unread.add(result)
 
+    def _note_retraction(self, _: Sequence[ItemHeader], error: str) -> None:
+        self._has_retracted = True
+        if self._stopper:
+            self._object(RunStopped(error))
+
+    def _object(self, objection: RunStopped) -> None:
+        self._objection = objection
+        self.control.stop(objection)
+
+    async def _correct(self, source: Source, context: Context) -> None:
+        """Allow for what the server, or its later replies, have shown about the earlier ones."""
+        if self.control.progress._calls and (change := await change_of_weights(context)):
+            self._object(change)
+        is_replayable = source.planned and not (context.store.calls.is_empty or self._objection)
+        if self._has_retracted and is_replayable and not self._plan.is_shuffled:
+            await _replay_saved(source, context)
+
     async def _summarise(self, source: Source, store: Store) -> None:
         """Then raise whatever ended the run early."""
-        threads, cause = self.resources.summary_threads, self.control.cause
+        threads, cause = self.resources.summary_threads, self._objection or self.control.cause
         if self._stopper:
             self._stopper.leave()
+        if self._stopper and not self._objection:
             cause = await in_thread(self._stopper.decide, store, limiter=threads)
         _note_data(source, self._plan)
         store.manifest.stopped = stop_of(cause)
@@ -353,23 +374,6 @@ class RunJob(Job):
             cause.summary = self.summary
         if cause:
             raise cause
-
-
-async def _correct(source: Source, context: Context) -> None:
-    """Take back the results that later replies, or the server, have shown to be wrong."""
-    control, store = context.control, context.store
-    # A server that has failed for a while may have been started again, with other weights.
-    if store.manifest.served and control.progress.retries:
-        for model, now in (await in_thread(served_weights, context.plan.members)).items():
-            if not set(now) <= set(store.manifest.served.get(model, now)):
-                store.manifest.served[model] = ["changed during the run"]
-                advice = "so its replies are of two models; for a new run, add --fresh"
-                control.stop(RunStopped(f"{model} got other weights during the run, {advice}"))
-    if control.retracted:
-        await in_thread(store.results.retract, control.retracted)
-        control.retracted.clear()
-        if source.planned and not (store.calls.is_empty or context.plan.is_shuffled):
-            await _replay_saved(source, context)
 
 
 async def _replay_saved(source: Source, context: Context) -> None:

@@ -33,6 +33,7 @@ from engine.running.run import charge_earlier_calls, open_reusable
 from engine.running.sources import entry_of, keyed
 from engine.running.spool import Entry
 from engine.running.summary import stop_of, summarize
+from engine.running.weights import change_of_weights
 from engine.scheduling.slots import Share
 from engine.storage.calls import Call
 from engine.storage.folder import Folder, SavedRun, Store
@@ -47,6 +48,7 @@ log = logging.getLogger("engine")
 
 _SHARE_OF_TIME_FOR_SUMMARIES = 0.01
 _LONGEST_WAIT_FOR_A_PAUSE = 300.0
+_ASK_FOR_WEIGHTS_EVERY = 2.0
 _LEFT = "the deadline passed, or the caller left"
 
 _current_row: ContextVar[Fields] = ContextVar("the row that this task is turning into an item")
@@ -137,6 +139,8 @@ class ScorerJob(Job):
         self._by_name: dict[str, _Evaluation] = {}
         self._recent = Recent(Result)
         self._calls_of_failures = Recent(dict[str, Call])
+        self._change_of_weights: RunStopped | None = None
+        self.control.on_retraction.append(self._forget)
 
     async def work(self) -> None:
         self.plan = plan = await in_thread(make_plan, self._benchmark, self.resources, self._out)
@@ -155,6 +159,7 @@ class ScorerJob(Job):
                     task_group() as group,
                 ):
                     group.start_soon(self._summarise_regularly)
+                    group.start_soon(self._watch_weights)
                     await self._stay_open()
                     group.cancel_scope.cancel()
             finally:
@@ -225,6 +230,8 @@ class ScorerJob(Job):
         if self.is_closed or not self._is_open:
             self.control.check()
             raise RunStopped("the scorer was closed")
+        if self._change_of_weights:
+            raise RunStopped(str(self._change_of_weights))
         self.resources.check_loop()
 
     def _join(self, wanted: Wanted, queue: deque[Ticket], share: Share) -> _Evaluation | Result:
@@ -245,6 +252,10 @@ class ScorerJob(Job):
         self._store.results.index.catch_up()
         earlier = self._store.results.get(head)
         return earlier if earlier and earlier.status != "error" else None
+
+    def _forget(self, items: Sequence[ItemHeader], _: str) -> None:
+        for item in items:
+            self._recent.discard(item.id)
 
     def _submit(self, evaluation: _Evaluation, queue: deque[Ticket]) -> None:
         self._evaluations[evaluation.ticket] = evaluation
@@ -329,6 +340,17 @@ class ScorerJob(Job):
         finally:
             self._is_open = False
             self._changed.notify()
+
+    async def _watch_weights(self) -> None:
+        """A folder's results are used again, so they must all be of one model."""
+        asked_after = 0
+        while self._out and not self._change_of_weights:
+            await anyio.sleep(_ASK_FOR_WEIGHTS_EVERY)
+            if (calls := self.control.progress._calls) > asked_after:
+                asked_after = calls
+                self._change_of_weights = await change_of_weights(self._context)
+        if self._change_of_weights:
+            self.control.stop(self._change_of_weights, grace=0)
 
     async def _summarise_regularly(self) -> None:
         """A training job is more often killed than closed, and is looked at while it runs.

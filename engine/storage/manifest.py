@@ -16,6 +16,7 @@ from engine.errors import InputError
 
 FORMAT = 2
 MANIFEST, SUMMARY = "run.json", "summary.json"
+TWO_MODELS = "{} got other weights during the run, so its replies are of two models"
 
 
 class Observed(Struct, kw_only=True, omit_defaults=True):
@@ -50,6 +51,8 @@ class Manifest(Struct, kw_only=True):
     """What is known of the weights behind a model's name."""
     served: dict[str, list[str]] = {}
     """What the user's own servers have said of the weights behind a model's name."""
+    mixed: str | None = None
+    """The model whose server came to have other weights during the run."""
     responder: str | None = None
     """If the last model only writes responses for the others, the prefix of its options."""
     endpoints: dict[str, list[str]] = {}
@@ -111,13 +114,20 @@ class Manifest(Struct, kw_only=True):
         for model, addresses in earlier.endpoints.items():
             self.endpoints[model] = list(dict.fromkeys(addresses + self.endpoints.get(model, [])))
 
+    def with_other_weights(self, served: dict[str, list[str]]) -> str | None:
+        """A model of which its servers now say something that they did not say in this run."""
+        known = ((model, now) for model, now in served.items() if model in self.served)
+        return next((model for model, now in known if set(now) - set(self.served[model])), None)
+
     def refuse_other_weights(self, earlier: "Manifest", folder: Path, advice: str) -> None:
-        for model, now in self.served.items():
-            if (before := earlier.served.get(model)) and not set(now) <= set(before):
-                raise InputError(
-                    f"{folder} holds replies of other weights: {model} was {' and '.join(before)}, "
-                    f"and its server now says {' and '.join(now)}; {advice}"
-                )
+        if earlier.mixed:
+            raise InputError(f"in {folder}, {TWO_MODELS.format(earlier.mixed)}; {advice}")
+        if model := earlier.with_other_weights(self.served):
+            before, now = (" and ".join(each.served[model]) for each in (earlier, self))
+            raise InputError(
+                f"{folder} holds replies of other weights: {model} was {before}, "
+                f"and its server now says {now}; {advice}"
+            )
 
 
 def versions() -> dict[str, str]:

@@ -19,6 +19,11 @@ def item_key(item: Any) -> str:
     return f"{item.attempt}:{item.id}"
 
 
+def retracted(result: Result, error: str) -> Result:
+    """What it cost still counts."""
+    return replace(failed(result, error), usage=result.usage)
+
+
 class Results:
     """The latest result of each selected item, in order. One with none is `not_run`.
 
@@ -64,13 +69,16 @@ class Results:
             self.log.append(failed(result, "its reply went to another row"))
             self.index.catch_up()
 
-    def retract(self, items: Iterable[tuple[ItemHeader, str]]) -> None:
-        """Make the items' results errors, with these messages. This blocks."""
+    def retract(self, items: Iterable[ItemHeader], error: str) -> None:
+        """Make the items' results errors."""
         self._began_empty = False
         self.index.catch_up()
-        for item, error in items:
+        for item in items:
             if result := self.get(item):
-                self.log.append(replace(failed(result, error), usage=result.usage))
+                self.log.append(retracted(result, error))
+
+    def retract_all(self, error: str) -> None:
+        self.retract(self.selection.records(ItemHeader), error)
 
     def in_order(self) -> Iterator[Result]:
         """As iterating, for a run that has evaluated no item twice since this was made."""

@@ -86,3 +86,36 @@ def test_the_same_name_at_another_address_is_a_new_run(server):
     with Provider() as other:
         run(other, "--timeout", 99)
     assert len(other.bodies) == 4
+
+
+def test_weights_that_change_without_an_outage_decide_no_gate_and_get_no_place(server):
+    def swap(body):
+        server.listed = [{"id": "policy", "root": "/new"}]
+        return longer_wins(body)
+
+    write_jsonl("pairs.jsonl", pairs(60))
+    server.respond = swap
+    for flags in (["--out", "plain"], ["--out", "gate", "--min-score", 0.2]):
+        server.listed = [{"id": "policy", "root": "/old"}]
+        assert run(server, *flags).returncode == 3
+        assert "two models" in in_process("compare", flags[1], "plain").stdout
+        server.listed = []
+        assert run(server, *flags).returncode == in_process("rescore", flags[1]).returncode == 2
+
+
+def test_weights_are_recorded_although_the_server_was_loading_at_first(server):
+    def load(body):
+        server.listed = [{"id": "policy", "root": "/old"}]
+        return longer_wins(body)
+
+    server.respond = load
+    assert run(server, "--out", "a", "--limit", 2).returncode == 0
+    server.listed = [{"id": "policy", "root": "/new"}]
+    assert run(server, "--out", "a").returncode == 2
+
+
+def test_weights_are_asked_for_with_the_login_in_the_address(server):
+    server.url = server.url.replace("//", "//me:a%2Fsecret@")
+    for root, code in [("/old", 0), ("/new", 2)]:
+        server.listed = [{"id": "policy", "root": root}]
+        assert run(server, "--out", "a").returncode == code
