@@ -158,7 +158,8 @@ async def test_a_failure_after_the_model_has_worked_counts_against_the_cap(
             await run
     else:
         await run
-    assert len(provider.bodies) == (2 if is_billed else 4)
+    limits = [body["max_tokens"] for body in provider.bodies]
+    assert sum(limits) <= 2500 if is_billed else limits == [1000] * 4
 
 
 async def test_a_stream_that_is_blocked_part_of_the_way_counts_against_the_cap(provider):
@@ -491,7 +492,8 @@ async def test_a_safety_block_is_unreadable_and_final(provider):
     provider.respond = on_trigger(lambda: failure(400, "Flagged.", code="invalid_prompt"))
     for _ in range(2):
         summary = await judge(provider, with_triggers(5, {2}), out="run")
-    assert (summary.complete, summary.counts.unreadable, len(provider.bodies)) == (True, 1, 5)
+    asked = [body for body in provider.bodies if user_text(body) != "Say OK."]
+    assert (summary.complete, summary.counts.unreadable, len(asked)) == (True, 1, 5)
     assert len(read_jsonl("run/calls.jsonl")) == 5
 
 
