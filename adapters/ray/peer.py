@@ -12,7 +12,8 @@ from typing import Any
 from anyio.abc import TaskGroup
 
 from engine.calls.control import ServerAway
-from engine.calls.wire import Fault, FaultKind
+from engine.calls.policy import FaultKind
+from engine.calls.wire import Fault
 from engine.errors import EngineError, InputError, ItemError, RequestRefused, RunStopped, describe
 from engine.scheduling.pickling import pack, unpack
 from engine.tasks import Notifier

@@ -15,7 +15,7 @@ from engine.api.models import Completion
 from engine.calls.batch_queue import BatchRefused, QueueFull
 from engine.calls.http import AdaptiveCodec
 from engine.calls.members import Member
-from engine.calls.retries import Retries, is_about_access
+from engine.calls.retries import Retries
 from engine.calls.wire import BatchApi, Fault, Reply
 from engine.errors import RunStopped
 from engine.storage.calls import BatchEntry, Call, Calls
@@ -29,8 +29,6 @@ _FIRST_POLL = 0.25
 _SLOWEST_POLL = 60.0
 _RETRIES = 12
 _WHILE_AWAY = 15.0
-_SERVER_FAILED = ("busy", "unavailable", "starting")
-LASTING = ("fatal", "unauthorized", "unknown")
 
 
 class BatchClient:
@@ -56,7 +54,7 @@ class BatchClient:
                 is_in_doubt = False  # it was looked for, and not found
                 raise
             except Fault as fault:
-                is_in_doubt |= fault.may_be_billed or fault.kind in _SERVER_FAILED
+                is_in_doubt |= fault.may_be_billed or fault.policy.is_own_failure
                 raise
 
         try:
@@ -124,14 +122,14 @@ class BatchClient:
                 wait = retries.wait_after(fault)
                 if wait is None and self._may_return(fault, time.monotonic() - started):
                     wait = _WHILE_AWAY
-                if fault.kind in LASTING or wait is None:
+                if fault.policy.is_lasting or wait is None:
                     cause = self.codec.redact(str(fault))
                     raise RunStopped(f"{self.member.name}: the batch API failed: {cause}") from None
             await anyio.sleep(wait)
 
     def _may_return(self, fault: Fault, waited: float) -> bool:
         left = (WAIT_FOR_SERVER if self.wait is None else self.wait) - waited
-        if not self._has_answered or is_about_access(fault) or left <= 0:
+        if not self._has_answered or fault.policy.is_about_access or left <= 0:
             return False
         log.warning("Waiting up to %.0f s more for the batch API of %s.", left, self.member.name)
         return True

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from engine.api.models import ChatRequest, Completion
 from engine.calls.batch_budget import BatchBudget
-from engine.calls.batch_client import LASTING, BatchClient, open_batch_client
+from engine.calls.batch_client import BatchClient, open_batch_client
 from engine.calls.batch_queue import BatchRefused, QueueFull, QueueRoom
 from engine.calls.billing import Billing, Reservation
 from engine.calls.blocks import SUSPICIOUS, refusal_for
@@ -142,9 +142,9 @@ class BatchSender:
                     return outcome
                 may_lower = False
                 continue
-            if outcome.kind in LASTING:
+            if outcome.policy.is_lasting:
                 raise RunStopped(f"{self._client.member.name}: {outcome}")
-            if outcome.kind in ("rejected", "forbidden", "unpaid"):
+            if outcome.policy.is_refusal:
                 raise RequestRefused(f"{self._client.member.name}: {outcome}")
             if retries.wait_after(outcome) is None:
                 raise ItemError(f"{self._client.member.name}: {outcome}")
@@ -299,7 +299,7 @@ class BatchSender:
         cause.kind = "fatal" if cause.kind == "unpaid" else cause.kind  # it is about no one row
         others = Fault("busy", f"its batch failed: {cause}")
         for number, line in enumerate(lines):
-            line.outcome = cause if cause.kind in LASTING else others
+            line.outcome = cause if cause.policy.is_lasting else others
             if reply := refused.lines.get(number):
                 self._take(line, reply)
 

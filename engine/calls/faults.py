@@ -14,7 +14,8 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from engine.api.models import ChatRequest
-from engine.calls.wire import Fault, FaultKind, Reply
+from engine.calls.policy import FaultKind
+from engine.calls.wire import Fault, Reply
 from engine.text import encodable
 
 SYSTEM_ROLE = "system role"

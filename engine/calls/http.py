@@ -213,7 +213,7 @@ class HttpChat:
         if advice := self._api.advice.get(fault.kind):
             return Fault(fault.kind, f"{fault}; {advice}")
         # The tokens before the error may be billed.
-        if was_stream and fault.kind in ("busy", "unavailable", "starting"):
+        if was_stream and fault.policy.is_own_failure:
             return Fault("broken", str(fault))
         self._streams.was_cut(seconds, reply.status)
         return fault

@@ -19,8 +19,9 @@ from engine.api.extra_body import merged, read_extra_body
 from engine.api.models import ChatModel, ModelSpec, Provider, RewardModel
 from engine.api.options import label
 from engine.calls.billing import ReplyCosts
+from engine.calls.policy import FaultKind
 from engine.calls.prices import Price
-from engine.calls.wire import Api, FaultKind
+from engine.calls.wire import Api
 from engine.digests import digest
 from engine.errors import InputError
 from engine.scheduling.gpus import GpuShare

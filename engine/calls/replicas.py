@@ -7,7 +7,7 @@ from time import monotonic
 
 from engine.api.models import ChatModel
 from engine.calls.control import RunControl, ServerAway, item_traffic
-from engine.calls.retries import Health, is_about_access
+from engine.calls.retries import Health
 from engine.errors import RunStopped
 from engine.scheduling.limiter import RateLimiter
 
@@ -137,14 +137,12 @@ class Replicas:
         assert fault
         if fault.kind == "no_socket":
             return RunStopped(str(fault))
-        if fault.kind == "forbidden":
-            return RunStopped(f"{name}: the key was refused, as no request is let in: {fault}")
-        if fault.kind == "unpaid":
-            return RunStopped(f"{name}: the credit is used up, as no request is let in: {fault}")
+        if cause := fault.policy.if_none_pass:
+            return RunStopped(f"{name}: {cause}, as no request is let in: {fault}")
         if fault.kind == "rejected":
             advice = "" if health.is_known or fault.is_too_large else _IF_NO_CAUSE_IS_NAMED
             return RunStopped(f"{name} is failing every request: {fault}{advice}")
-        if is_about_access(fault) or fault.kind == "unknown":
+        if fault.policy.is_lasting:
             return RunStopped(f"{name}: {fault}")
         waited = f"; it was given {health.max_wait:.0f} s (--wait-for-server)"
         return ServerAway(f"{name} is failing every request: {fault}{waited * health.is_known}")
@@ -152,5 +150,4 @@ class Replicas:
 
 def _may_yet_answer(replica: Replica) -> bool:
     fault = replica.health.fault
-    is_final = fault and fault.kind in ("fatal", "unauthorized", "unreachable")
-    return bool(replica.health.in_flight and not is_final)
+    return bool(replica.health.in_flight and not (fault and fault.policy.is_certain))

@@ -25,10 +25,6 @@ from engine.tasks import awaitable
 _TO_ANOTHER_REPLICA = 0.5
 _NOTHING_MORE_COMES = 0.5
 _HARMLESS = ChatRequest([Message("user", "Say OK.")], max_tokens=16)
-_IF_OTHERS_PASS = {
-    "forbidden": "other requests are let in, so a firewall or a policy blocks the text of this one",
-    "unpaid": "other requests are let in, so add credit, shorten the row or lower --max-tokens",
-}
 
 
 class Record(Protocol):
@@ -176,9 +172,9 @@ class RetryingSender:
         health.failed(fault, retries, now, known_refusals=control.refused_before)
         self._replicas.report(replica, now)
         self._replicas.stop_if_given_up()
-        if fault.kind in _IF_OTHERS_PASS:
+        if fault.policy.if_others_pass:
             await self._wait_for_evidence(fault, replica, now)
-        if fault.kind == "rejected":
+        elif fault.policy.is_refusal:
             raise RequestRefused(f"{self._name}: {fault}")
         is_free = fault.kind == "queued" or (health.is_away and fault.kind != "unusable")
         if (wait := 0.0 if is_free else retries.wait_after(fault)) is None:
@@ -201,7 +197,8 @@ class RetryingSender:
                     break
                 health.give_up(fault, monotonic())
             await self._control.tasks.back_off(0.05)
-        raise RequestRefused(f"{self._name}: {fault}; {_IF_OTHERS_PASS[fault.kind]}")
+        advice = f"other requests are let in, so {fault.policy.if_others_pass}"
+        raise RequestRefused(f"{self._name}: {fault}; {advice}")
 
 
 def expected_tokens(request: ChatRequest) -> int:

@@ -6,33 +6,13 @@ from typing import Any, Literal, Protocol
 from msgspec import Struct
 
 from engine.api.models import ChatModel, ChatRequest, Completion
+from engine.calls.policy import POLICIES, FaultKind, Policy
 
 MAX_REPLY = 32 * 2**20
 CONNECT_TIMEOUT = 5.0
 IDLE_TIMEOUT = 4.0  # under the 5 s after which uvicorn, and so vLLM, closes an idle connection
 LINGER = 1.0
 USER_AGENT = "async-eval-engine"
-
-FaultKind = Literal[
-    "unreachable",  # no connection was made
-    "no_socket",  # this process has too many open files
-    "timeout",
-    "queued",  # a timeout that came of our own load, which has since been lowered
-    "broken",  # sent, and no whole reply came back
-    "busy",  # the server says that it failed
-    "unavailable",  # the server, or its gateway, says that it can serve nobody
-    "starting",  # the server says that it is loading its model
-    "throttled",
-    "adapted",  # a parameter was refused, and the request can do without it
-    "rejected",  # this request will never be accepted
-    "blocked",  # by a content policy, which may be about the account or about this request
-    "forbidden",  # a 403, which may be about the key or about this request
-    "unpaid",  # a 402: the credit is used up, or too small for this request
-    "unauthorized",  # the key was refused
-    "unknown",  # there is no such model or path
-    "unusable",  # answered, with something that cannot be taken
-    "fatal",  # no request will be accepted
-]
 
 
 class Fault(Exception):
@@ -56,8 +36,12 @@ class Fault(Exception):
         self.reached_the_model = reached_the_model
 
     @property
+    def policy(self) -> Policy:
+        return POLICIES[self.kind]
+
+    @property
     def may_be_billed(self) -> bool:
-        return self.reached_the_model or self.kind in ("timeout", "queued", "broken", "unusable")
+        return self.reached_the_model or self.policy.may_be_billed
 
     @classmethod
     def timed_out(cls, timeout: float) -> "Fault":
