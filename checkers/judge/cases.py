@@ -211,10 +211,10 @@ class CaseReader:
         """A template that names `turns` shows the row in its own way, as one question."""
         if fields.get(LATER):
             return True
-        is_answered = (
-            "turns" in fields and listed(fields["turns"]) and listed(fields.get("response"))
-        )
-        return bool(is_answered) and not self._rubric.names("turns")
+        if "turns" not in fields or self._rubric.names("turns") or not listed(fields["turns"]):
+            return False
+        lacks_prompt = self._rubric.names("prompt") and "prompt" not in fields
+        return lacks_prompt or bool(listed(fields.get("response")))
 
     def _of_turns(self, row: Row[Any], fields: Fields) -> Fields:
         """What the template sees of a row of several turns, apart from what each turn adds."""

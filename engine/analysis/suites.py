@@ -156,6 +156,6 @@ def _answers(layout: Layout, trends: Sequence[Trend]) -> Iterator[str]:
     if parts:
         yield f"Against the model before it, {model} is {', and '.join(parts)}."
     elif findings:
-        yield f"No change from the model before {model} is beyond chance."
+        yield f"Against the model before it, {model} shows no real change."
     if lacking := [n for n, cell in cells.items() if cell.state not in ("", "baseline")]:
         yield f"{model} has no score on {listed(lacking, len(lacking))}."

@@ -57,9 +57,10 @@ def status_line(progress: Progress) -> str:
     done = f"{progress.done:,}" + (f"/{progress.planned:,}" if progress.planned else "")
     rate = progress._rate
     left = (progress.planned - progress.done) / rate if progress.planned and rate else None
+    written = progress._ahead._calls if progress._ahead else 0
     parts = [
         f"{done} done",
-        f"{progress._ahead._calls:,} answers written" if progress._ahead else "",
+        f"{written:,} answers written" if written else "",
         f"{rate:,.1f}/s",
         f"{timedelta(seconds=round(left))} left" if left else "",
         f"{progress.errors:,} errors",

@@ -155,6 +155,11 @@ async def test_the_first_turn_can_be_taken_alone_and_a_later_one_cannot():
         await run(judged(judge_of(), responses=file, dataset=[{"id": 1, "messages": talk}]), "talk")
 
 
+async def test_turns_without_answers_are_told_where_to_get_them():
+    with pytest.raises(InputError, match="add --generate or --responses"):
+        await run(judged(judge_of()))
+
+
 async def test_mt_benchs_own_files_are_judged(shared_data):
     questions, answers = (
         shared_data / "turns" / name for name in ("question.jsonl", "llama3_8b_answers.jsonl")
