@@ -1,0 +1,2 @@
+def short(response):
+    return len(response) < 30
