@@ -44,6 +44,8 @@ class Submission(Struct, frozen=True, kw_only=True, omit_defaults=True):
     caps: Caps
     validation_runs: int = 0
     """If it is the task that is checked, how often its gold patch runs."""
+    statement: str = ""
+    """What the agent was asked to do. It is only shown."""
 
     @property
     def image(self) -> str:

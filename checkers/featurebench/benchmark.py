@@ -259,6 +259,7 @@ class FeatureBench(Benchmark, kw_only=True, frozen=True):
             white_box=white_box,
             caps=caps,
             validation_runs=_VALIDATION_RUNS if self.validate else 0,
+            statement=row.value.problem_statement or "",
         )
 
 

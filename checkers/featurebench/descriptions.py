@@ -35,8 +35,9 @@ def _task(task: Mapping[str, Any]) -> str:
 
 def _inputs(task: str, data: Mapping[str, Any]) -> Iterator[Text]:
     yield Text("task", task)
+    yield from texts_of("problem statement", data.get("statement"))
     yield from texts_of("patch", "the original solution" if data["gold"] else data["patch"])
-    yield from _minor(texts_in({**data["task"], **data}, ("task", "patch")))
+    yield from _minor(texts_in({**data["task"], **data}, ("task", "statement", "patch")))
 
 
 def _minor(texts: Iterable[Text]) -> Iterator[Text]:

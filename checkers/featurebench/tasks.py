@@ -36,6 +36,7 @@ class TaskRow(Struct, frozen=True):
     image_name: str | None = None
     instance_image: str | None = None
     repo_settings: dict[str, Any] | str | None = None
+    problem_statement: str | None = None
 
 
 class _RunArguments(Struct):

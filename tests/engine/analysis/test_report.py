@@ -325,7 +325,7 @@ async def test_rewardbench_2_shows_four_answers_and_the_ratings_of_ties(page, pr
 @pytest.fixture
 def docker_task():
     """A fixture, so that a skip comes before `page`, which fails if it was never used."""
-    return task(image("TASK"), "a", 1)
+    return task(image("TASK"), "a", 1, problem_statement="Split a bill into shares.")
 
 
 async def test_featurebench_shows_the_patch_and_every_failing_test(docker_task, page, capsys):
@@ -336,6 +336,7 @@ async def test_featurebench_shows_the_patch_and_every_failing_test(docker_task, 
     await page.select_option("[name=subset]", "lv1")
     text = await open_item(page, await page.inner_text("#list tbody a"))
     assert all(part in text for part in ("Make tests/test_shares.py pass", "tests failed"))
+    assert "Split a bill into shares." in text
     await expect(page.locator("#item pre:has-text('# Tried.')")).to_be_visible()
     assert await page.locator("#item .label.bad:has-text('test_shares.py: test_')").count() > 1
     await assert_readable(page)
