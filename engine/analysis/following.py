@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from engine.analysis.names import runs_in
 from engine.analysis.report import Report
@@ -26,6 +27,7 @@ class Follower:
         self._paths = paths
         self._report: Report | None = None
         self._stamps: object = None
+        self._inodes: object = None
         self._edition = 0
 
     def close(self) -> None:
@@ -35,7 +37,8 @@ class Follower:
 
     def answer(self, question: str, query: Mapping[str, Sequence[str]]) -> object:
         """Raises `LookupError` or `ValueError` for a request that the page would not make."""
-        report, first = self._current(), {name: values[0] for name, values in query.items()}
+        report = self._current(may_lag=question != "snapshot")
+        first = {name: values[0] for name, values in query.items()}
         is_current = int(first.get("edition", self._edition)) == self._edition
         if question == "snapshot":
             progress = report.read(_SECONDS_OF_READING)
@@ -53,18 +56,30 @@ class Follower:
                 return report.search(first["text"], _SECONDS_OF_SEARCHING)
         raise LookupError(question)
 
-    def _current(self) -> Report:
-        """The report, which is made again if a run has appeared, started or ended since."""
+    def _current(self, *, may_lag: bool) -> Report:
+        """The report, which is made again if a run has appeared, started or ended since.
+
+        With `may_lag`, items that were only added do not count, as a scorer adds some all the time.
+        """
         runs = runs_in(self._paths)
         stamps = {run: [_stamp(run / name) for name in (ITEMS, INPUTS, SUMMARY)] for run in runs}
-        if self._report is None or stamps != self._stamps:
+        inodes = {run: items and items.inode for run, (items, *_) in stamps.items()}
+        holds = inodes == self._inodes if may_lag else stamps == self._stamps
+        if self._report is None or not holds:
             self.close()
-            self._report, self._stamps = Report(runs), stamps
+            self._report, self._stamps, self._inodes = Report(runs), stamps, inodes
             self._edition += 1
         return self._report
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
+class _Stamp(NamedTuple):
+    inode: int
+    changed_at: int
+    size: int
+
+
+def _stamp(path: Path) -> _Stamp | None:
     with suppress(OSError):
-        return path.stat().st_mtime_ns, path.stat().st_size
+        found = path.stat()
+        return _Stamp(found.st_ino, found.st_mtime_ns, found.st_size)
     return None
