@@ -98,6 +98,10 @@ class _Pair:
         self._differences = self._grid.scores(other, self._margin.items, less=baseline)
         self._unfinished = [self._unfinished_in(column) for column in (baseline, other)]
         self._open = self._open_items()
+        numbers = {*baseline.cells, *other.cells}
+        scores = [0.0, 1.0, *(self._grid.cells[number].score or 0.0 for number in numbers)]
+        self._range = min(scores), max(scores)
+        """What an item might have scored. A checklist or a function can give any score."""
 
     def compare(self, max_drop: float | None, most_ids: int) -> Comparison:
         found, count = self._margin, len(self._differences)
@@ -198,7 +202,7 @@ class _Pair:
 
     def _bounds(self, column: Column, place: int) -> tuple[float, float]:
         score = self._grid.cells[column.cells[place]].score
-        return (0.0, 1.0) if score is None else (score, score)
+        return self._range if score is None else (score, score)
 
     def _to_decide(self, max_drop: float) -> int | None:
         items, found = len(self._differences), Spread.of(self._differences)

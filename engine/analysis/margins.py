@@ -106,6 +106,8 @@ def _was_against(run: Column, other: Column) -> bool:
         return run.decision.by is not None and run.decision.by == other.decision.cell
     if not (against := run.run.manifest.options.get("against")):
         return False
+    if run.decision and run.decision.baseline not in (None, other.run.digest_of_figures()):
+        return False
     # The folders may have been copied from the machine that ran the gate.
     named, given = Path(against), other.run.path.resolve()
     return named.resolve() == given if named.exists() else named.name == given.name

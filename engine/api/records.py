@@ -174,6 +174,8 @@ class Decision(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The headline, with an interval that allows for the stop. `None` if every item counted."""
     difference: Estimate | None = None
     """The headline less that of the earlier run, or of the cell that this one was dropped by."""
+    baseline: str | None = None
+    """A digest of the earlier run's figures, as another run may come to have its folder."""
     by: str | None = None
     """The cell of the race that was surely better."""
     cell: str | None = None

@@ -5,7 +5,7 @@ import fcntl
 import logging
 import os
 import shutil
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -13,6 +13,7 @@ from typing import Self
 import msgspec
 
 from engine.api.records import Artefacts, Result, Summary
+from engine.digests import digest
 from engine.errors import InputError, ItemError, RunStopped, describe
 from engine.files import check_writable
 from engine.storage import upgrade
@@ -154,6 +155,12 @@ class SavedRun(Store):
             raise InputError(
                 f"{self.path} has no summary yet: let its run end, or repeat its command"
             ) from error
+
+    def digest_of_figures(self) -> str | None:
+        """`None` while the run has no summary."""
+        with suppress(InputError):
+            return digest(self.summary().metrics)[:16]
+        return None
 
     def open_log(self, name: str) -> Log:
         return upgrade.converted(self.path, name) or Log.for_reading(self.path / name)

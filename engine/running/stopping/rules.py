@@ -183,6 +183,7 @@ class Baseline:
         self.errors = self.unread = 0
         with SavedRun(path) as saved:
             self._selection, self._results = saved.results.selected, saved.results
+            self.figures = saved.digest_of_figures()
             headers = shuffled.shuffled_headers()
             matched = 0
             try:
@@ -305,6 +306,7 @@ class RulesOfOneRun(Rule):
             reason=reason,
             estimate=own,
             difference=change,
+            baseline=next((gate.baseline.figures for gate in self._gates if gate.baseline), None),
         )
 
 

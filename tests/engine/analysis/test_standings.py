@@ -1,10 +1,12 @@
 """One conclusion, for the terminal, `compare` and the report."""
 
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
+from checkers import Check
 from engine import RunStopped, compare
 from engine.analysis.grid import Grid
 from engine.analysis.items import named_by_user
@@ -134,3 +136,29 @@ async def test_scores_over_1_are_ranked_on_the_items_that_the_runs_share(monkeyp
     assert (first.figure.value, first.items, second.place) == (50, 99, 2)
     (found,) = compare(*"ab")
     assert found.difference.low < second.figure.value - 50 < found.difference.high < -15
+
+
+async def test_a_gate_does_not_speak_for_a_run_that_took_its_baselines_place():
+    await run(Recorded(dataset=rows(1000, 0.5)), "old")
+    await run(Recorded(dataset=rows(1000, 0.6, 1), against="old", max_drop=0.1), "new")
+    shutil.rmtree("old")
+    await run(Recorded(dataset=rows(1000, 1.0)), "old")
+    (found,) = compare("old", "new", max_drop=0.1)
+    assert (found.finding, found.gate) == ("worse", "regression")
+
+
+def penalty(response, points):
+    return points[response]
+
+
+async def test_a_failure_does_not_help_a_gate_on_scores_below_zero():
+    for name, hard in [("old", "fair"), ("new", "poor"), ("failed", "unknown")]:
+        points = {"fair": -1, "poor": -9}
+        answers = [hard] * 20 + ["fair"] * 580
+        data = [
+            {"id": n, "prompt": f"{n}?", "response": answer, "points": points}
+            for n, answer in enumerate(answers)
+        ]
+        data[-1]["response"] = "poor"
+        await run(Check(function=penalty, dataset=data), name)
+    assert {each.gate for each in compare("old", "new", "failed", max_drop=0.2)} == {"inconclusive"}
