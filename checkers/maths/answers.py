@@ -13,6 +13,7 @@ MOST_LEVELS = 32
 
 _WINDOW = 2 * MOST_CHARACTERS
 _MOST_TRIED = 8
+_DENIALS = ("not", "isn't")
 
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(?:\{|(?<=\s)([^\s$]+))")
 _BRACE = re.compile(r"\\.|[{}]")
@@ -116,11 +117,12 @@ def _last_formula(text: str) -> str | None:
 
 def _formulas(text: str) -> Iterator[tuple[int, str]]:
     """The stretches of maths between words, each with the place where the last word ended."""
-    start = 0
+    start, is_denied = 0, False
     for gap in (piece for piece in _PIECE.finditer(text + "\n") if piece["gap"]):
-        if _IS_MATHS.search(run := text[start : gap.start()]) and (run := _trimmed(run)):
+        run = "" if is_denied else text[start : gap.start()]
+        if _IS_MATHS.search(run) and (run := _trimmed(run)):
             yield start, run
-        start = gap.end()
+        start, is_denied = gap.end(), gap[0] in _DENIALS
 
 
 def _trimmed(run: str) -> str:

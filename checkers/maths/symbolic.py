@@ -22,6 +22,7 @@ _AROUND = re.compile(
     r"|(?<=\d) (?:[cmk]m|ft|in)\^[23]\Z"
 )
 _SCIENTIFIC = re.compile(r"\A(-?[\d.]+)e([-+]?)0*(\d+)\Z")
+_MIXED_NUMBER = re.compile(r"\A(-?\d+) (\d+)/(\d+)\Z")
 _AS_LATEX = str.maketrans(
     {
         "−": "-",
@@ -82,6 +83,7 @@ def _parsed(latex: str) -> list[Any]:
     The whole must parse. By default, Math-Verify would make do with any number inside it.
     """
     latex = _SCIENTIFIC.sub(r"\1 \\times 10^{\2\3}", latex)
+    latex = _MIXED_NUMBER.sub(r"\1\\frac{\2}{\3}", latex)
     latex = _AROUND.sub("", _ROOT.sub(r"\\sqrt{\1\2}", latex)).translate(_AS_LATEX)
     latex = re.sub(r"\s|\\,", "", latex) if _SPACED_NUMBER.fullmatch(latex) else latex
     found: list[Any] = parse(

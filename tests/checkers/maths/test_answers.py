@@ -39,6 +39,8 @@ from checkers.maths.answers import answer_in
         ("所以一共有18个。", "18"),
         ("I don't know what the answer is.", None),
         ("Hmm.", None),
+        ("The answer is not 18.", None),
+        ("So she has 18, not 19.", "18"),
     ],
 )
 def test_the_answer_that_is_read(text, answer):
@@ -81,6 +83,8 @@ def test_no_response_holds_up_the_loop(piece):
         ("25", r"25\%", True),
         ("18", r"18 \text{ dollars}", True),
         (r"\text{Evelyn}", "Evelyn", True),
+        ("1.5", "1 1/2", True),
+        ("5.5", "1 1/2", False),
         ("5", "5 or 6", False),
         ("0.0000001", "0.0000002", False),
         (r"\frac{1}{2}", r"\frac{1}{2} + )(", False),
@@ -106,6 +110,7 @@ ARITHMETIC = [
     *("2", "2.0", "-2", "0.5", "1/2", r"\dfrac{1}{2}", r"2\frac{1}{2}", "2.5", "1,000", "10^3"),
     *(r"2\sqrt{2}", r"\sqrt{8}", r"\frac{\pi}{2}", r"1/2\pi", r"\pi/2", "-2^2", "-4", r"2^\circ"),
     *("1, 2", "2, 1", "(1, 2)", "(2, 1)", "[1, 2]", "(1, 2), (3, 4)", r"$(3,4)$,\ $(1,2)$", "2, 2"),
+    *("2 1/2", "10.5", "1"),
     *("10^{100}", "10^{100} + 2", "10^{100} + 2 - 10^{100}", r"2\%", "0.02", r"\sqrt{-4}", "1/0"),
 ]
 
