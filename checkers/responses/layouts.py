@@ -28,6 +28,7 @@ Fields = Mapping[str, Any]
 
 _NAMES = ("key", *ID_COLUMNS, "task_id")
 _ANSWERS = ("output", "completion")
+_PROBLEMS = ("problem", "Problem", "Question")  # as in MATH, AIME and GPQA
 _MODELS = ("model", "generator", "model_id")
 _FINISHES = ("finish", "engine_finish", "finish_reason", "stop_reason", "finishReason")
 _ENDINGS = {
@@ -36,7 +37,10 @@ _ENDINGS = {
     "failed": "failed",
 }
 _FAILED_CALL = "$ERROR$"  # Arena-Hard's and MT-Bench's mark
-COLUMNS = ("response", "responses", *_NAMES, *_ANSWERS, *_MODELS, *PROMPT_COLUMNS, *TURN_COLUMNS)
+COLUMNS = (
+    *("response", "responses", "problem"),
+    *(*_NAMES, *_ANSWERS, *_MODELS, *PROMPT_COLUMNS, *TURN_COLUMNS),
+)
 
 
 class Response(Struct, frozen=True, omit_defaults=True):
@@ -203,11 +207,14 @@ def _saved(row: Row[Any], fields: Fields, prefer_list: bool) -> Saved:
     else:
         responses = [response_in(one, finish_in(fields))]
     turns, bare = question_in(fields), fields.get("prompt")
+    name = next(filter(None, (row.written(fields.get(name)) for name in _NAMES)), None)
+    if not (turns or name):
+        turns = question_in({"prompt": next(filter(None, map(fields.get, _PROBLEMS)), None)})
     is_bare = not isinstance(bare, str) or [turn.content for turn in turns] == [bare]
     return Saved(
         responses,
         with_instructions(turns, fields) if turns else None,
-        next(filter(None, (row.written(fields.get(name)) for name in _NAMES)), None),
+        name,
         attempt if type(attempt) is int else 0,
         next((text for name in _MODELS if isinstance(text := fields.get(name), str)), None),
         None if is_bare else bare,
