@@ -279,8 +279,9 @@ def _explain(ended: list[Ended], *, found_mistake: bool, needs_change: bool) -> 
     summaries = [end.summary for end in ended if end.summary and not end.summary.complete]
     refused = sum(summary.refused for summary in summaries)
     if refused and not any(end.stopped for end in ended):
-        _explain_refusals(refused, summaries)
-        if all(each.refused == each.counts.error + each.counts.not_run for each in summaries):
+        is_all = all(each.refused == each.counts.error + each.counts.not_run for each in summaries)
+        _explain_refusals(refused, summaries, is_all=is_all)
+        if is_all:
             return
     if not any(end.stopped for end in ended) and all(map(_lacks_only_responses, summaries)):
         say(_WITHOUT_RESPONSES)
@@ -301,13 +302,12 @@ def _lacks_only_responses(summary: Summary) -> bool:
     return bool(summary.errors) and all(map(NoResponse.is_in, summary.errors))
 
 
-def _explain_refusals(refused: int, summaries: list[Summary]) -> None:
+def _explain_refusals(refused: int, summaries: list[Summary], *, is_all: bool) -> None:
     can_finish = all(summary.refused < summary.counts.planned for summary in summaries)
     say(
-        f"The server will always refuse {refused:,} item(s), so repeating the command "
-        "will not help. What was finished is saved."
-        + can_finish
-        * " To finish with those as errors, add --accept-refused."
+        f"The server will refuse {refused:,} item(s) again, unless they or its limits change."
+        + is_all * " What was finished is saved."
+        + can_finish * " To finish with those as errors, add --accept-refused."
     )
 
 

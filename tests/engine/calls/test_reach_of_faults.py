@@ -252,6 +252,7 @@ def test_the_command_names_such_rows_and_can_accept_them(provider):
     write_jsonl("pairs.jsonl", with_triggers(10, {3}))
     ended = in_process(*judge_command(provider))
     assert (ended.returncode, "add --accept-refused" in ended.stderr) == (3, True)
+    assert "1 item(s) again, unless they or its limits change" in ended.stderr
     assert "Repeat the same command" not in ended.stderr
     ended = in_process(*judge_command(provider, "--accept-refused", "--json"))
     assert (ended.returncode, json.loads(ended.stdout)["counts"]["error"]) == (0, 1)
