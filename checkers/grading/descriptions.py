@@ -8,7 +8,11 @@ from engine.api.descriptions import Description, Text, as_text, mark_of, texts_i
 from engine.api.records import Result
 
 _SHOWN_ELSEWHERE = ("prompt", "response", "finish", "answer", "gold", "value", "reason")
-_UNANSWERED = {"unreadable": "the response gives no answer", "truncated": "the response is cut off"}
+_UNANSWERED = {
+    "unreadable": "the response gives no answer",
+    "truncated": "the response is cut off",
+    "refused": "the model or a content filter refused",
+}
 
 
 def describe(result: Result, data: Any) -> Description:
@@ -30,12 +34,19 @@ def describe(result: Result, data: Any) -> Description:
         ),
         findings=chain(_answers(detail, result.score == 1), texts_in(detail, hidden)),
         columns={name: detail[name] for name in ("answer", "gold") if name in detail},
+        score=detail.get("raw_score"),
     )
+
+
+def ending_of(result: Result) -> str:
+    """Its status, except that a refusal is told from a response that only lacks an answer."""
+    is_refused = result.status == "unreadable" and result.detail.get("finish") == "refusal"
+    return "refused" if is_refused else result.status
 
 
 def _explanation(result: Result) -> str:
     detail = result.detail
-    parts = [detail.get("reason") or _UNANSWERED.get(result.status)]
+    parts = [detail.get("reason") or _UNANSWERED.get(ending_of(result))]
     if "answer" in detail:
         parts.append(f"the answer is {as_text(detail['answer'])}")
     if "gold" in detail:

@@ -7,6 +7,7 @@ from contextlib import closing
 from itertools import groupby
 from operator import itemgetter
 
+from checkers.grading.descriptions import ending_of
 from checkers.grading.samples import Ratio, majority, pass_at
 from engine.api.records import Estimate, Result, Scores
 from engine.storage.log import filling, scratch_database
@@ -17,6 +18,7 @@ Credit = Callable[[Result], float | None]
 _NOTES = {
     "unreadable": "Responses that give no answer, and so count as wrong: {:,}.",
     "truncated": "Responses that were cut off, and so count as wrong: {:,}.",
+    "refused": "Responses that the model or a content filter refused, which count as wrong: {:,}.",
 }
 _LEFT_OUT = "Responses that are left out, as {}: {:,}."
 _TOO_FEW = "Prompts with too few scored samples for pass@{}: {:,}."
@@ -56,7 +58,7 @@ class _Figures:
     def read(self, results: Iterable[Result], credit: Credit) -> Iterator[tuple[object, ...]]:
         for result in results:
             if (score := credit(result)) is not None:
-                self._statuses[result.status] += 1
+                self._statuses[ending_of(result)] += 1
                 answer = result.detail.get("value", result.detail.get("answer"))
                 vote = None if answer is None else _RIGHT if score == 1 else hash(str(answer))
                 yield result.group or result.id, result.subset, score, vote

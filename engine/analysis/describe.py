@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from engine.analysis.cells import Said
-from engine.analysis.items import Kind, description_of, name_of
+from engine.analysis.items import Kind, description_of, name_of, score_shown
 from engine.analysis.kept import Asked, Kept
 from engine.api.descriptions import Description, Text, Vote, as_text, is_question, texts_of
 from engine.api.models import Completion
@@ -63,7 +63,7 @@ def describe(kind: Kind, result: Result, kept: Kept) -> Described:
         title=title,
         said=Said.of(result, said),
         explanation=said.explanation,
-        score=result.score if result.status == "scored" else None,
+        score=score_shown(result, said),
         verdict=None if said.verdict is None else as_text(said.verdict),
         inputs=inputs,
         missing=kept.missing,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import msgspec
 from msgspec import Struct
 
-from engine.analysis.items import description_of, detail_text, kind_of
+from engine.analysis.items import description_of, detail_text, kind_of, score_shown
 from engine.analysis.kept import Inputs, ItemReader, Kept
 from engine.api.descriptions import Description, as_text
 from engine.api.records import Result, not_run
@@ -78,12 +78,8 @@ def _cells(run: SavedRun, r: Result, kept: Kept) -> tuple[object, ...]:
     said = description_of(kind_of(run.manifest), r)
     prompts = [asked.messages for asked in kept.asked] or None
     texts = (None if v is None else as_text(v) for v in (said.verdict, kept.data, prompts))
-    outcome = (r.status, _score_of(r), r.reference_score)
+    outcome = (r.status, score_shown(r, said), r.reference_score)
     return (*item, *outcome, *usage, r.error, said.reply, detail_text(r), *texts)
-
-
-def _score_of(result: Result) -> float | None:
-    return result.score if result.status == "scored" else None
 
 
 def of_rows(run: SavedRun, spool: Log) -> Export:
@@ -140,7 +136,7 @@ def _labelled(run: SavedRun, inputs: Inputs) -> Iterator[tuple[Row, bool, Row]]:
 
 
 def _added(result: Result, said: Description) -> Row:
-    values = (result.status, said.verdict, _score_of(result), said.reply or None)
+    values = (result.status, said.verdict, score_shown(result, said), said.reply or None)
     others = {f"engine_{name}": value for name, value in said.columns.items()}
     if (finish := result.detail.get("finish")) in ("length", "refusal"):
         others["engine_finish"] = finish  # so that whatever grades the file knows it

@@ -66,6 +66,12 @@ def spellings_of(item: ItemHeader) -> list[str]:
     return list(dict.fromkeys(name + end for name in ids for end in ("", f"#{item.attempt}")))
 
 
+def score_shown(result: Result, said: Description) -> float | None:
+    if result.status != "scored":
+        return None
+    return result.score if said.score is None else said.score
+
+
 def detail_text(result: Result) -> str:
     return as_text(result.detail) if result.detail else ""
 

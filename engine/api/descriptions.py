@@ -61,6 +61,8 @@ class Description(Struct, frozen=True, kw_only=True):
     """A judge's reply had no verdict."""
     columns: Mapping[str, Any] = {}
     """More columns for `engine export --rows`, which puts `engine_` before their names."""
+    score: float | None = None
+    """To show and export in place of the result's, which lies between 0 and 1."""
 
 
 class Answered(Struct, frozen=True):

@@ -14,7 +14,15 @@ from typing import get_args
 
 from engine.analysis.cells import WORDS, Cell
 from engine.analysis.describe import Described, describe
-from engine.analysis.items import Kind, description_of, excerpt, kind_of, name_of, spellings_of
+from engine.analysis.items import (
+    Kind,
+    description_of,
+    excerpt,
+    kind_of,
+    name_of,
+    score_shown,
+    spellings_of,
+)
 from engine.analysis.kept import ItemReader
 from engine.api.descriptions import Text
 from engine.api.records import Result, Status
@@ -125,8 +133,8 @@ def _printed(
 
 
 def _line(kind: Kind, result: Result) -> str:
-    score = f"{result.score:.2f}" if result.score is not None and result.status == "scored" else "-"
     said = description_of(kind, result)
+    score = "-" if (number := score_shown(result, said)) is None else f"{number:.2f}"
     words = ": ".join(filter(None, (said.outcome, excerpt(result, said, _EXCERPT))))
     return f"{name_of(result):<28} {result.status:<10} {score:>4}  {words}".rstrip()
 

@@ -10,7 +10,7 @@ import pytest
 
 from checkers import Check
 from engine import InputError
-from tests.support import engine, in_process, write_jsonl
+from tests.support import engine, in_process, read_jsonl, write_jsonl
 from tests.support.grading import Says, run, score, values
 
 
@@ -48,6 +48,18 @@ async def test_the_summary_is_on_the_functions_own_scale():
     assert "Responses that are left out, as the function does not apply: 1." in summary.notes
     with pytest.raises(InputError, match="needs scores from 0 to 1"):
         await run(Check(dataset=rows[:3], function=behaves_later, min_score=0.5))
+
+
+def test_show_and_export_give_the_functions_own_number():
+    Path("rules.py").write_text("def number(response): return float(response)")
+    write_jsonl("rows.jsonl", [{"id": text, "response": text} for text in ("-4", "12")])
+    command = "run", "check", "--function", "rules.py:number", "--dataset", "rows.jsonl"
+    assert in_process(*command, "--out", "run").returncode == 0
+    for name, flags in (("engine_score", ["--rows"]), ("score", [])):
+        in_process("export", "run", "--out", f"{name}.jsonl", *flags)
+        assert [row[name] for row in read_jsonl(f"{name}.jsonl")] == [-4, 12]
+    assert "12.00" in in_process("show", "run").stdout
+    assert "score: -4.00" in in_process("show", "run", "--id=-4").stdout
 
 
 async def test_parameters_are_filled_by_name():
