@@ -14,7 +14,8 @@ _QUERY_OF_PATH = re.compile(r"(?<=\w)\?[\w.%-]+=[^\s\"'<>)]*")
 _QUERY = re.compile(r"(https?://[^?\s]*)\?\S*")
 _URL = re.compile(r"https?://[\w.:@%~-]+(/\S*)?$")
 _NAMES_A_SECRET = re.compile(
-    r"(?<!cache_)key$|(?<![be]os_)(?<!stop_)token$|secret|passw|credential|auth(?!or$)|cookie", re.I
+    r"(?<!cache_)keys?$|(?<![be]os_)(?<!stop_)token$|secret|passw|credential|auth(?!or$)|cookie",
+    re.I,
 )
 # A shorter "key" is a placeholder for a local server, and replacing it would garble messages.
 _SHORTEST_SECRET = 8

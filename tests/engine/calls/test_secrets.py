@@ -41,6 +41,7 @@ def test_a_refusal_says_how_to_write_the_model(provider, model, status, advice):
     "fields",
     [
         {"api_key": SECRET},
+        {"api_keys": [SECRET]},
         {"extra_headers": {"Authorization": f"Bearer {SECRET}"}},
         {"api_base": f"https://me:{SECRET}@example.invalid/v1"},
     ],
