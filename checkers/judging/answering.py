@@ -10,18 +10,15 @@ from msgspec.structs import replace
 from checkers.judging.panel import Panel
 from checkers.judging.template import text_or_file
 from checkers.responses.source import Responses
-from engine.api import options
 from engine.api.benchmark import Needs, Responder
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.models import ChatModel
 from engine.api.options import Count, NotNegative, Option, Positive
+from engine.api.second_model import second_model
 from engine.datasets.rows import Dataset
 from engine.digests import digest
-from engine.errors import InputError
 
 _PREFIX = "generate_"
-_SHARED = ("seed", "timeout", "max_retries", "wait_for_server", "batch", "trust_remote_code")
-"""The run's options that hold for the answering model too."""
 
 
 class AnsweringPanel(Panel, kw_only=True, frozen=True):
@@ -91,8 +88,6 @@ class AnsweringPanel(Panel, kw_only=True, frozen=True):
     def needs(self) -> Needs:
         needs = super().needs()
         if self._answerer is None:
-            for name in self._answerer_options:
-                raise InputError(f"`{_PREFIX}{name}` is for the model in `generate`; name one")
             return needs
         return replace(needs, responder=Responder(self._answerer, _PREFIX))
 
@@ -114,21 +109,8 @@ class AnsweringPanel(Panel, kw_only=True, frozen=True):
 
     @cached_property
     def _answerer(self) -> ChatBenchmark | None:
-        """The answering model, as a benchmark of its own, so that no setting crosses over."""
-        if (model := self.generate) is None:
-            return None
-        shared = {name: getattr(self, name) for name in _SHARED}
-        given = shared | self._answerer_options
-        known = options.fields(ChatBenchmark)
-        return ChatBenchmark(model=model, **{k: v for k, v in given.items() if k in known})
-
-    @cached_property
-    def _answerer_options(self) -> dict[str, Any]:
-        names = [name for name in options.fields(AnsweringPanel) if name.startswith(_PREFIX)]
-        given = {name: getattr(self, name) for name in names}
-        return {k.removeprefix(_PREFIX): v for k, v in given.items() if v is not None}
+        return second_model(self, "generate", AnsweringPanel)
 
     @cached_property
     def _answerer_system(self) -> str | None:
-        written = self._answerer_options.get("system")
-        return text_or_file(written) if written else None
+        return text_or_file(self.generate_system) if self.generate_system else None

@@ -14,11 +14,8 @@ from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.models import ChatModel, Message
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
-from engine.errors import InputError
+from engine.api.second_model import SHARED, second_model
 
-_PREFIX = "judge_"
-_OWN = ("base_url", "max_tokens", "reasoning_effort", "extra_body", "price")
-_SHARED = ("seed", "timeout", "max_retries", "wait_for_server", "batch", "trust_remote_code")
 _QUESTION = """\
 Here are a problem and two final answers to it. Do not solve it. Decide only whether the two \
 answers mean the same, so that if one is right the other is right too. Notation does not matter. \
@@ -59,6 +56,7 @@ class JudgedGrader(Grader[str], kw_only=True, frozen=True):
             "More fields for its requests, as JSON.",
             "scoring",
             written=str | dict[str, Any] | None,
+            may_hold_secrets=True,
             value_name="JSON",
         ),
     ] = None
@@ -70,12 +68,10 @@ class JudgedGrader(Grader[str], kw_only=True, frozen=True):
 
     def needs(self) -> Needs:
         needs = super().needs()
-        if self.judge is None:
-            for name in self._judges_own:
-                raise InputError(f"`{_PREFIX}{name}` is for the model in `judge`; name one")
+        if self._judge is None:
             return needs
-        own = {len(needs.chat): Responder(self._judge, _PREFIX)}
-        return replace(needs, chat=[*needs.chat, self.judge], own_options=own)
+        own = {len(needs.chat): Responder(self._judge, "judge_")}
+        return replace(needs, chat=[*needs.chat, *self._judge.members], own_options=own)
 
     async def _hear(
         self, prompt: Sequence[Message], gold: str, answer: str, ports: Ports
@@ -83,6 +79,7 @@ class JudgedGrader(Grader[str], kw_only=True, frozen=True):
         """The judge's votes. It must say yes in both orders, so anything else ends the hearing."""
         from checkers.judging.verdicts import Choices
 
+        assert self._judge
         votes, kind, problem = [], Choices(["yes", "no"]), as_text(prompt, speakers=False)
         for pair in ((gold, answer), (answer, gold)):
             question = Message("user", _QUESTION.format(problem, *pair, kind.instruction))
@@ -97,14 +94,7 @@ class JudgedGrader(Grader[str], kw_only=True, frozen=True):
         return votes
 
     @cached_property
-    def _judge(self) -> ChatBenchmark:
+    def _judge(self) -> ChatBenchmark | None:
         """The options of a model under test do not cross over. With none, they are the judge's."""
-        assert self.judge is not None
-        names = _SHARED if self.members else options.fields(ChatBenchmark)
-        given = {name: getattr(self, name) for name in names if name not in ("model", "dataset")}
-        return replace(ChatBenchmark(model=self.judge), **given | self._judges_own)
-
-    @property
-    def _judges_own(self) -> dict[str, Any]:
-        given = {name: getattr(self, _PREFIX + name) for name in _OWN}
-        return {name: value for name, value in given.items() if value is not None}
+        shared = SHARED if self.members else options.fields(ChatBenchmark)
+        return second_model(self, "judge", JudgedGrader, shared)
