@@ -179,7 +179,7 @@ class Session:
     async def _after(self, rival: Planned, job: RunJob) -> None:
         first = self._running[[run.out for run in self._sweep.runs].index(rival.out)]
         await first.task.wait()
-        if not (first.summary and first.summary.complete):
+        if not first.summary or first.summary.counts.not_run:
             raise RunStopped("the baseline has not answered all the prompts")
         async with job:
             await job.wait()

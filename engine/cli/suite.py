@@ -1,5 +1,6 @@
 """`[suite]`: turns each [[run]] into one for each model, with that model as the one under test."""
 
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -12,8 +13,9 @@ from engine.api import options
 from engine.api.benchmark import Benchmark
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.descriptions import as_text
+from engine.api.second_model import SHARED
 from engine.errors import InputError, unknown
-from engine.storage.suite import Place
+from engine.storage.suite import Layout, Place
 
 Table = Mapping[str, Any]
 
@@ -22,7 +24,8 @@ _OF_THE_MODELS = (
     *("base_url", "price", "rpm", "tpm", "batch"),
     *("chat_template", "trust_remote_code", "num_gpus", "vllm_gpu_util"),
 )
-_OF_THE_ROWS = ("dataset", "dataset_config", "split", "columns", "seed")
+_OF_THE_ROWS = ("dataset", "dataset_config", "split", "columns")
+_OF_THE_CALLS = (*SHARED, "accept_refused", "allow_truncated")
 
 
 class Cell(Struct):
@@ -37,7 +40,7 @@ class Suite:
     def __init__(self, written: object) -> None:
         if not isinstance(written, dict):
             raise InputError("`suite` is a table, written [suite]")
-        self._shared = {key.replace("-", "_"): value for key, value in written.items()}
+        self._shared = _with_underscores(written)
         self.models = _models_in(self._shared.pop("models", None))
         self.names: list[str] = []
         self.baselines: list[Place] = []
@@ -50,7 +53,7 @@ class Suite:
         """The cells of a [[run]], for the values `varied` of its matrix."""
         kind = plugins.load("benchmarks", table["benchmark"])
         name = self._new_name(table, varied)
-        table = {key: table[key] for key in table if key not in ("name", "matrix")}
+        table = _with_underscores({k: table[k] for k in table if k not in ("name", "matrix")})
         if table.pop("race", False):
             raise InputError("a suite scores every model in full, so it takes no `race`")
         if (subject := _subject_of(kind)) in table.keys() | varied.keys():
@@ -58,12 +61,26 @@ class Suite:
         baseline = None
         if (writer := kind.command_line.answers_from) and "answers" not in table:
             baseline = str(table.pop("baseline", self.models[0]))
-            yield Cell(baseline, self._answers_of(baseline, writer, {**table, **varied}), None)
+            yield Cell(
+                baseline,
+                self._answers_of(baseline, writer, table | _with_underscores(varied)),
+                None,
+            )
         for model in self.models:
             if model == baseline:
                 self.baselines.append(Place(model, name))
             else:
                 yield Cell(model, self._for(model, kind, table, varied), Place(model, name))
+
+    def layout(self, file: str) -> Layout:
+        """That of the grid, once all its columns are made."""
+        return Layout(
+            file=file,
+            started_at=time.time(),
+            models=self.models,
+            names=self.names,
+            baselines=self.baselines,
+        )
 
     def _for(self, model: str, kind: type[Benchmark], table: Table, varied: Table) -> Table:
         subject = _subject_of(kind)
@@ -77,8 +94,8 @@ class Suite:
     def _answers_of(self, model: str, writer: str, table: Table) -> Table:
         """The run that answers the table's prompts, with the settings of the models under test."""
         prefix = f"{_subject_of(plugins.load('benchmarks', table['benchmark']))}_"
-        wanted = (*_OF_THE_ROWS, *([] if table.get("shuffle") else ["limit"]))
-        own = {key: table[key] for key in wanted if key in table}
+        wanted = (*_OF_THE_ROWS, *_OF_THE_CALLS, *([] if table.get("shuffle") else ["limit"]))
+        own = {key: table[key] for key in wanted if key in table} | self._shared
         own |= {key.removeprefix(prefix): table[key] for key in table if key.startswith(prefix)}
         return self._for(model, plugins.load("benchmarks", writer), own | {"benchmark": writer}, {})
 
@@ -91,6 +108,10 @@ class Suite:
             raise InputError(f"two columns are called `{name}`; give each run a `name` of its own")
         self.names.append(name)
         return name
+
+
+def _with_underscores(table: Table) -> dict[str, Any]:
+    return {key.replace("-", "_"): value for key, value in table.items()}
 
 
 def _models_in(written: object) -> list[str]:

@@ -1,7 +1,6 @@
 """`engine.toml`: runs, their matrices, providers and limits."""
 
 import re
-import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import product
@@ -10,6 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from engine import plugins
 from engine.api import options
@@ -134,10 +134,10 @@ def plan_sweep(
                 runs += _runs_of(table, number, for_runs, root)
         except InputError as error:
             raise InputError(f"[[run]] number {number}: {error}") from None
+    runs, providers = _in_own_folders(runs), read_providers(tables)
     if not suite:
-        return Sweep(_in_own_folders(runs), settings, read_providers(tables))
-    runs, layout = _laid_out(suite, runs, file)
-    return Sweep(_in_own_folders(runs), settings, read_providers(tables), layout=layout)
+        return Sweep(runs, settings, providers)
+    return Sweep(_in_turn(suite, runs), settings, providers, layout=suite.layout(file))
 
 
 def read_settings(tables: Mapping[str, Any], overrides: Mapping[str, Any]) -> SweepSettings:
@@ -243,9 +243,7 @@ def _runs_of(
         raise InputError(f"`race` is true or false, not {table['race']!r}")
     if table["race"] and len(cells) < 2:
         raise InputError("`race` needs a [run.matrix] with two or more runs")
-    return (
-        [msgspec.structs.replace(cell, race=number) for cell in cells] if table["race"] else cells
-    )
+    return [replace(cell, race=number) for cell in cells] if table["race"] else cells
 
 
 def _columns_of(
@@ -269,27 +267,26 @@ def _placed(run: Planned, place: Place, rival: Planned | None) -> Planned:
     if not run.is_named and getattr(run.benchmark, "model", None) != place.model:
         out = out.with_name(_slug(f"{run.title.partition(' ')[0]} {place.model}", out.name))
     title = f"{place.model} on {place.name}"
-    return msgspec.structs.replace(run, title=title, out=out, place=place, rival=rival)
+    return replace(run, title=title, out=out, place=place, rival=rival)
 
 
-def _laid_out(suite: Suite, runs: list[Planned], file: str) -> tuple[list[Planned], Layout]:
-    """Model by model, so that a local one's runs are open at the same time."""
-    listed = {run.out for run in runs}
+def _in_turn(suite: Suite, runs: list[Planned]) -> list[Planned]:
+    """Rivals first, and then model by model, so that a local one's runs are open at one time.
+
+    Columns share a rival's run only if they ask the same of it, such as the same `limit`.
+    """
     baselines = {place.name: place for place in suite.baselines}
-    rivals = {
-        run.rival.out: msgspec.structs.replace(run.rival, place=baselines.get(run.place.name))
-        for run in runs
-        if run.rival and run.place and run.rival.out not in listed
-    }
-    runs = sorted(runs, key=lambda run: suite.models.index(run.place.model) if run.place else 0)
-    layout = Layout(
-        file=file,
-        started_at=time.time(),
-        models=suite.models,
-        names=suite.names,
-        baselines=suite.baselines,
-    )
-    return [*rivals.values(), *runs], layout
+    by_folder, rivals, cells = {run.out: run for run in runs}, [], []
+    for run in runs:
+        if (rival := run.rival) and run.place:
+            rival = replace(rival, place=baselines.get(run.place.name))
+            if by_folder.get(rival.out, rival).benchmark != rival.benchmark:
+                rival = _beside(rival, run.place.name)
+            if by_folder.setdefault(rival.out, rival) is rival:
+                rivals.append(rival)
+        cells.append(replace(run, rival=rival))
+    cells.sort(key=lambda run: suite.models.index(run.place.model) if run.place else 0)
+    return rivals + cells
 
 
 def _cells(
@@ -322,7 +319,7 @@ def _shortened(run: Planned, cell: Mapping[str, Any], matrix: Mapping[str, Any])
         if len(words) > 1 and (len(str(value)) > _LONGEST_VALUE or "\n" in str(value)):
             start, place = " ".join(words)[: _LONGEST_VALUE // 2], matrix[key].index(value) + 1
             title = title.replace(f"={value}", f'=#{place} "{start}…"', 1)
-    return msgspec.structs.replace(run, title=title)
+    return replace(run, title=title)
 
 
 def _combinations(matrix: object) -> Iterator[dict[str, Any]]:
@@ -345,8 +342,11 @@ def _apart(run: Planned) -> Planned:
     scoring = options.recorded(run.benchmark, "scoring")
     if is_run(run.out) and scoring.items() <= read_manifest(run.out).options.items():
         return run
-    own = digest(scoring)[:4]
-    return msgspec.structs.replace(run, out=run.out.with_name(f"{run.out.name}-{own}"))
+    return _beside(run, scoring)
+
+
+def _beside(run: Planned, difference: object) -> Planned:
+    return replace(run, out=run.out.with_name(f"{run.out.name}-{digest(difference)[:4]}"))
 
 
 def _in_own_folders(runs: list[Planned]) -> list[Planned]:

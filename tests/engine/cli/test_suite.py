@@ -207,3 +207,28 @@ def test_checkpoints_and_their_judge_take_turns_on_one_gpu(suite, monkeypatch):
     events.clear()
     suite("hf/weak", "hf/strong", "hf/next", **options)
     assert events == ["next", "judge"]
+
+
+@pytest.mark.parametrize("other", [f'{ARENA}orders = "one"', '[[run]]\nbenchmark = "generate"'])
+def test_one_columns_limit_does_not_cut_the_baseline_of_another(suite, other):
+    rows = 'dataset = "sums.jsonl"' * ("dataset" not in other)
+    columns = f'{ARENA}{other}\n{rows}\nname = "few"\nlimit = 5'
+    assert grid(suite("weak", "strong", columns=columns))[-1][:2] == ["lab/strong", "85.0 +"]
+    assert "for the 4 run(s) that were saved" in suite("weak", "strong", columns=columns).out
+
+
+def test_a_baseline_is_asked_as_its_challengers_are_however_a_key_is_spelt(suite, provider):
+    suite("weak", "strong", columns=f"{ARENA}generate-temperature = 0.5")
+    assert {body["temperature"] for body in provider.bodies if body["model"] != "judge"} == {0.5}
+
+
+def test_a_baselines_failed_answer_holds_back_only_its_own_games(suite, provider):
+    def fails_once(body):
+        return failure(400) if (body["model"], user_text(body)) == ("weak", "3 + 0") else None
+
+    provider.respond = lambda body: fails_once(body) or respond(body)
+    printed = suite("weak", "strong", columns=ARENA, status=3)
+    assert grid(printed)[-1] == ["lab/strong", "has errors"]
+    provider.respond = respond
+    assert grid(suite("weak", "strong", columns=ARENA))[-1] == ["lab/strong", "85.0 +"]
+    assert len(provider.bodies) <= 4
