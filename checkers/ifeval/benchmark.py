@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec.structs import replace
 
+from checkers.conversations.columns import prompt_in
 from checkers.ifeval import descriptions, outcomes, prompts
 from checkers.ifeval.config import read_options
 from checkers.ifeval.examples import DEFAULT_SET, PromptRow, WholeRow, default_file
@@ -29,7 +30,7 @@ from checkers.ifeval.verdicts import Verdict, grade_twice
 from checkers.responses.source import Responses
 from engine.api.benchmark import CommandLine, FinishedRun, Needs, Weighting
 from engine.api.chat_benchmark import ChatBenchmark
-from engine.api.descriptions import Description
+from engine.api.descriptions import Answered, Description
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
 from engine.api.records import Item, Outcome, Result, Scores
@@ -165,6 +166,13 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
         if self.verbose:
             _explain(item, ours)
         return outcomes.answered(task, reply, ours, theirs)
+
+    @classmethod
+    def samples_of(cls, result: Result, data: Any, row: Any) -> Iterable[Answered]:
+        """With the row's system text and documents, which the response was written for."""
+        for sample in super().samples_of(result, data, row):
+            fields = {"prompt": sample.prompt[-1].content, **result.detail.get("columns", {})}
+            yield replace(sample, prompt=prompt_in(fields))
 
     def summarize(self, results: Iterable[Result]) -> Scores:
         pass_at_k = pass_at_k_credits(self.pass_k, hard=self.pass_k_hard or self.samples > 1)

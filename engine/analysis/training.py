@@ -47,7 +47,8 @@ class Samples:
         """How many samples or prompts, for each reason."""
         self.written = 0
         self._of_samples = Counter[str]()
-        self._has_negative = False
+        self._floor = 0.0
+        """The score of a wrong answer: 0, or the lowest in the run if that is less."""
         self._db = scratch_database(_TABLES)
 
     def close(self) -> None:
@@ -100,8 +101,9 @@ class Samples:
             self._of_samples["samples that give no answer"] += 1
         else:
             prompt = kept.asked[0].messages if sample.was_asked and kept.asked else sample.prompt
-            name, wording = digest(prompt), digest([turn.content.split() for turn in sample.answer])
-            self._has_negative |= sample.score < 0
+            name = digest([*prompt, *(turn for turn in sample.answer if turn.role == "user")])
+            wording = digest([turn.content.split() for turn in sample.answer])
+            self._floor = min(self._floor, sample.score)
             self._db.execute(
                 "INSERT OR IGNORE INTO prompt VALUES (NULL, ?, ?)", (name, _encode(prompt))
             )
@@ -117,8 +119,8 @@ class Samples:
             samples = [_Sample(*line) for line in lines]
             if min_score is not None and samples[0].score < min_score - _ROUNDING:
                 self.left_out["prompts whose best score is below --min-score"] += 1
-            elif min_score is None and not (samples[0].score or self._has_negative):
-                self.left_out["prompts whose samples all score 0"] += 1
+            elif min_score is None and samples[0].score <= self._floor:
+                self.left_out[f"prompts whose samples all score {self._floor:g}"] += 1
             else:
                 yield samples
 

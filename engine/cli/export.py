@@ -42,8 +42,8 @@ def configure(parser: argparse.ArgumentParser, words: list[str]) -> None:
     add("-o", "--out", type=Path, metavar="FILE", help="Its suffix is the format (default: CSV).")
     own_code.add_flag(parser)
     add = parser.add_argument_group("with --best or --pairs, in scores such as 0.8").add_argument
-    add("--min-score", type=number, metavar="N", help="For the best sample (default: above 0).")
-    add("--min-margin", type=number, metavar="N", help="Between a pair's two samples.")
+    add("--min-score", type=number, metavar="N", help="The least that the best sample scores.")
+    add("--min-margin", type=number, metavar="N", help="The least gap between a pair's scores.")
 
 
 def number(written: str) -> float:

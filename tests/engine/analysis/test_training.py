@@ -175,3 +175,24 @@ def test_agreement_with_labels_is_not_taken_for_a_responses_worth(provider, caps
     run("judge", rows, "--model", "openai/judge", "--base-url", provider.url, *rubric)
     assert main(["export", "run", "--best", "--out", "data.jsonl"]) == 2
     assert "without --label" in capsys.readouterr().err
+
+
+def test_a_prompt_with_only_wrong_samples_is_left_out_where_wrong_is_negative():
+    checked(("p", "a -1"), ("p", "b 1"), ("q", "c -1"), ("q", "d -1"), ("r", "e -0.5"))
+    assert texts(exported("best")) == [["p", "b 1"], ["r", "e -0.5"]]
+
+
+def test_ifevals_prompt_keeps_its_system_text(provider):
+    provider.respond = lambda body: "No"
+    rules = {"instruction_id_list": ["punctuation:no_comma"], "kwargs": [{}]}
+    row = {"key": 1, "prompt": "No commas.", "system": "Be kind.", **rules}
+    run("ifeval", [row], "--model", "openai/m", "--base-url", provider.url)
+    assert texts(exported("best")) == [["Be kind.", "No commas.", "No"]]
+
+
+def test_conversations_that_only_begin_alike_are_not_samples_of_one_prompt(provider):
+    provider.respond = lambda body: "Verdict: yes"
+    rows = [{"turns": ["Hi", topic], "response": ["Hello", "Well"]} for topic in ("Sun", "Rain")]
+    judge = ("--model", "openai/m", "--base-url", provider.url, "--choices", "yes", "no")
+    run("judge", rows, *judge, "--template", "{{ prompt }} {{ response }}")
+    assert sorted(each[2] for each in texts(exported("best"))) == ["Rain", "Sun"]
