@@ -34,13 +34,16 @@ DIFFERENCES = {
 }
 """StarCoder2's solutions that are recorded as failures, and pass here."""
 
+_MEMORY = 1800
+"""MiB. The canonical solution of Mbpp/255 needs over half of that."""
 # Each stays small even if no limit were to hold.
 _UNRULY = (
     "import os, time\nfor _ in range(200): os.fork() or time.sleep(2) or os._exit(0)",
     "for n in range(400): open(str(n), 'wb').write(bytes(2**20))",
-    "held = b'x' * 2**30",
+    f"held = b'x' * {_MEMORY + 50} * 2**20",
     "import os, time\nif not os.fork():\n    os.setsid()\n    time.sleep(20)",
 )
+_PASSES = "it passes"
 _SPINS = "import time\nend = time.time() + 900\nwhile time.time() < end: pass"
 
 
@@ -60,9 +63,10 @@ def main() -> None:
                 mixed = _with_unruly(rows) if arguments.overloaded else rows
                 found = anyio.run(differences, mixed)
                 figure = f"{len(mixed) - len(found):,} of {len(mixed):,} agree"
-                report(title, figure, found.keys() <= DIFFERENCES.keys())
-                for name, verdict in found.items():
-                    print(f"  {name}: {DIFFERENCES.get(name, verdict)}")
+                known = {n: DIFFERENCES[n] for n in DIFFERENCES if found.get(n) == _PASSES}
+                report(title, figure, found.keys() == known.keys())
+                for name, reason in (found | known).items():
+                    print(f"  {name}: {reason}")
 
 
 def _sets(folder: Path) -> Iterator[tuple[str, Rows]]:
@@ -100,11 +104,11 @@ def apps(folder: Path) -> Rows:
 async def differences(rows: Rows) -> dict[str, str]:
     """The verdict on each row that does not get the score in its `passes`."""
     found = {}
-    async with Engine() as engine, engine.scorer(Code(memory_limit=900)) as scorer:
+    async with Engine() as engine, engine.scorer(Code(memory_limit=_MEMORY)) as scorer:
         for row, result in zip(rows, await scorer.score(rows), strict=True):
             verdicts = result.score, result.detail.get("passes_base") if "base" in row else None
             if verdicts != (row["passes"], row.get("base")):
-                found[result.id] = str(result.detail.get("reason") or result.error or "it passes")
+                found[result.id] = str(result.detail.get("reason") or result.error or _PASSES)
     return found
 
 

@@ -38,6 +38,7 @@ ENVIRONMENT = {
     "PYTHONUTF8": "1",
     "PYTHONDONTWRITEBYTECODE": "1",
     "PYTHONHASHSEED": "0",  # so that the order of a set decides no verdict by chance
+    "PYTHONINTMAXSTRDIGITS": "0",  # an answer may have more digits than Python prints by default
     "PYTHONUNBUFFERED": "",
     "LD_BIND_NOW": "1",  # or each child would look up the same symbols again
     # Pools of threads, and the memory that is set aside for each, count against the limits.

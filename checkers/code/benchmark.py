@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from checkers.code import layouts
 from checkers.code.extraction import code_in, looks_like_code, source_of
 from checkers.code.tasks import Asserts, Calls, Stdin, Task
-from checkers.code.trials import Trial, Ungradable, Verdict, modules
+from checkers.code.trials import Trial, Verdict, modules
 from checkers.conversations.columns import question_in
 from checkers.grading import summary
-from checkers.grading.benchmark import Grader
+from checkers.grading.benchmark import UNGRADABLE, Grader
 from checkers.grading.rows import Case, Fields, Problem, with_prompt_from
 from checkers.responses.prompts import name_in, question_of, text_in
 from engine.api.benchmark import CommandLine, Needs
@@ -29,7 +29,6 @@ from engine.errors import InputError
 _STATEMENTS = ("question_content", "text", "description", "problem", "problem_statement")
 _TO_COMPLETE = "Complete this code. Reply with all of it in one fenced block.\n\n```python\n{}\n```"
 _TO_WRITE = "{}\n\n{}Reply with Python code in one fenced block."
-_UNGRADABLE = "ungradable"
 _MOST_NAMED = 5
 _MOST_OUTPUT = 64 * 2**20
 
@@ -84,6 +83,9 @@ class Code(Grader[Task], kw_only=True, frozen=True):
             question_of(row, fields)  # it says what is missing
         return Problem(prompt, task, name)
 
+    def applies_to(self, fields: Fields) -> bool:
+        return layouts.has_tests(fields)
+
     def instruct(self, question: str, gold: Task) -> str:
         question = question.strip()
         if gold.start:
@@ -100,25 +102,13 @@ class Code(Grader[Task], kw_only=True, frozen=True):
                 counts[task := hash((item.id, *(turn.content for turn in item.data.prompt)))] += 1
                 yield replace(item, attempt=counts[task])
 
-    async def evaluate(self, item: Item[Case[Any]], ports: Ports) -> Outcome:
-        """A task that cannot be graded has no score, even for a response that gives no answer."""
-        outcome = await super().evaluate(item, ports)
-        if outcome.detail.get("verdict") == _UNGRADABLE:
-            return replace(outcome, status="scored", score=None)
-        return outcome
-
     async def grade(
         self, reply: Completion, gold: Task, prompt: Sequence[Message], ports: Ports
     ) -> Outcome:
         trial, code = Trial(gold, ports.python, self.time_limit), code_in(_indented(reply), gold)
-        verdict = Verdict(verdict="syntax error")
-        try:
-            prepared = await trial.prepare()
-            if code.strip():
-                source = source_of(code, gold)
-                verdict = await trial.run(source, prepared, runs_all=self.partial_credit)
-        except Ungradable as fault:
-            return Outcome(detail=_ungradable(fault))
+        prepared, verdict = await trial.prepare(), Verdict(verdict="syntax error")
+        if code.strip():
+            verdict = await trial.run(source_of(code, gold), prepared, runs_all=self.partial_credit)
         if verdict.verdict == "syntax error" and not looks_like_code(code):
             detail = {"verdict": "no code", "reason": "the response has no Python code"}
             return Outcome(status="unreadable", detail=detail)
@@ -127,10 +117,7 @@ class Code(Grader[Task], kw_only=True, frozen=True):
     async def grade_unanswered(
         self, reply: Completion, gold: Task, prompt: Sequence[Message], ports: Ports
     ) -> dict[str, Any]:
-        try:
-            await Trial(gold, ports.python, self.time_limit).prepare()
-        except Ungradable as fault:
-            return _ungradable(fault)
+        await Trial(gold, ports.python, self.time_limit).prepare()  # the task may be ungradable
         return {"verdict": "no code"}
 
     def summarize(self, results: Iterable[Result]) -> Scores:
@@ -139,7 +126,7 @@ class Code(Grader[Task], kw_only=True, frozen=True):
             has_base |= "passes_base" in result.detail
             if verdict := result.detail.get("verdict"):
                 verdicts[verdict] += 1
-            if verdict == _UNGRADABLE:
+            if verdict == UNGRADABLE:
                 faults.setdefault(result.group or result.id, result)
 
         def graded() -> Iterator[Result]:
@@ -154,7 +141,7 @@ class Code(Grader[Task], kw_only=True, frozen=True):
             scores,
             metrics=scores.metrics | base,
             notes=[*scores.notes, *_notes(verdicts, reasons)],
-            detail={**scores.detail, "verdicts": dict(verdicts), _UNGRADABLE: reasons},
+            detail={**scores.detail, "verdicts": dict(verdicts), UNGRADABLE: reasons},
         )
 
     def reward_of(self, result: Result) -> float | None:
@@ -171,8 +158,9 @@ class Code(Grader[Task], kw_only=True, frozen=True):
         )
 
     def _base_score(self, result: Result) -> float | None:
-        is_scored = self.score_of(result) is not None
-        return float(result.detail.get("passes_base", False)) if is_scored else None
+        """A task to which EvalPlus has added nothing has only its base tests."""
+        score = self.score_of(result)
+        return None if score is None else float(result.detail.get("passes_base", score))
 
 
 def _prompt(row: Row[Any], fields: Fields) -> Sequence[Message]:
@@ -206,10 +194,6 @@ def _indented(reply: Completion) -> str:
     return before + reply.answer if before.isspace() else reply.answer
 
 
-def _ungradable(fault: Ungradable) -> dict[str, Any]:
-    return {"verdict": _UNGRADABLE, "reason": str(fault)}
-
-
 def _detail(verdict: Verdict, task: Task, code: str) -> dict[str, Any]:
     detail = {"verdict": verdict.verdict, **msgspec.to_builtins(verdict), "answer": code}
     detail.pop("first_passed", None)
@@ -221,7 +205,7 @@ def _detail(verdict: Verdict, task: Task, code: str) -> dict[str, Any]:
 
 
 def _notes(verdicts: dict[str, int], faults: dict[str, str]) -> Iterator[str]:
-    failures = {name: n for name, n in verdicts.items() if name not in ("passed", _UNGRADABLE)}
+    failures = {name: n for name, n in verdicts.items() if name not in ("passed", UNGRADABLE)}
     if failures:
         counts = (
             f"{name} {failures[name]:,}"

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from checkers.code.tasks import Asserts, Calls, Stdin, Task
 from checkers.conversations.messages import is_given
-from checkers.grading.rows import Fields, Skip, values_in
+from checkers.grading.rows import GROUND_TRUTHS, Fields, Skip, tests_in_ground_truth, values_in
 from engine.datasets.rows import fields_present
 from engine.errors import InputError
 
@@ -20,14 +20,8 @@ _HOLDERS = (
     *("test", "tests", "test_list", "test_cases", "input_output", "unit_tests"),
     *("verifier_metadata.unit_tests", "verification_info"),
 )
-_GOLDS = ("reward_model.ground_truth", "ground_truth")
-"""In a mix of tasks, these hold the answers to maths too."""
-_A_TEST = re.compile(r"\bassert\b|[\"']inputs?[\"']")
-TEST_COLUMNS = (
-    *_HOLDERS,
-    *_GOLDS,
-    *("inputs", "base_input", "public_test_cases", "private_test_cases"),
-)
+_ONLY_FOR_TESTS = (*_HOLDERS, "inputs", "base_input", "public_test_cases", "private_test_cases")
+TEST_COLUMNS = (*_ONLY_FOR_TESTS, *GROUND_TRUTHS)
 OTHER_COLUMNS = (
     *("entry_point", "fn_name", "outputs", "plus_input", "atol", "metadata", "starter_code"),
     *("canonical_solution", "code", "solutions", "test_imports", "test_setup_code"),
@@ -36,6 +30,10 @@ OTHER_COLUMNS = (
 _MOST_SOLUTIONS = 3
 _MOST_UNPACKED = 2**30
 _AROUND_A_STRING = {"PROTO", "FRAME", "MEMOIZE", "BINPUT", "PUT", "STOP"}
+
+
+def has_tests(fields: Fields) -> bool:
+    return bool(_first(fields, *_ONLY_FOR_TESTS) or tests_in_ground_truth(fields))
 
 
 def task_in(fields: Fields, name: str, prompt: str) -> Task:
@@ -72,8 +70,7 @@ def _tests_in(fields: Fields, name: str) -> Task | None:
             *_unpacked(fields.get("private_test_cases")),
         ]
         return _from_value(cases, _parsed(fields.get("metadata") or {}).get("func_name") or "")
-    golds = (gold for gold in values_in(fields, _GOLDS) if _A_TEST.search(str(gold)))
-    if tests := _first(fields, *_HOLDERS) or next(golds, None):
+    if tests := _first(fields, *_HOLDERS) or tests_in_ground_truth(fields):
         task = _from_value(_parsed(tests), function)
     elif is_given(fields.get("inputs")):
         task = _from_value({key: _parsed(fields[key]) for key in ("inputs", "outputs")}, function)
@@ -141,15 +138,13 @@ def _from_mapping(tests: Fields, function: str) -> Task | None:
 
 def _calls(function: str, inputs: list[Any], outputs: list[Any]) -> Calls:
     if all(isinstance(each, str) for each in inputs):  # LiveCodeBench: a line for each argument
-        inputs = [
-            [json.loads(line) for line in each.split("\n") if line.strip()] for each in inputs
-        ]
-        accepted = [[json.loads(each) if isinstance(each, str) else each] for each in outputs]
+        inputs = [[_decoded(line) for line in each.split("\n") if line.strip()] for each in inputs]
+        accepted = [[_decoded(each) if isinstance(each, str) else each] for each in outputs]
     elif all(isinstance(each, list) and len(each) == 1 for each in outputs):
         accepted = [[each[0], each] for each in outputs]  # APPS wraps some tasks' values in a list
     else:
         accepted = [[each] for each in outputs]
-    if not all(isinstance(each, list) for each in inputs):
+    if not all(isinstance(each, list | tuple) for each in inputs):
         raise InputError("each of a function's `inputs` must be the list of its arguments")
     return Calls(function=function, inputs=json.dumps(inputs), outputs=json.dumps(accepted))
 
@@ -171,10 +166,19 @@ def _parsed(value: Any) -> Any:
     """Tables and many data sets hold lists and objects as JSON in a text."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
-            return json.loads(value)
+            return _decoded(value)
         except ValueError as error:
             raise InputError(f"{value[:40]!r} is not valid JSON ({error})") from None
     return value
+
+
+def _decoded(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        raise
+    except ValueError:  # a few of APPS's tasks have one, which must not end the run
+        raise Skip("the task's tests have an integer that is too long for Python to read") from None
 
 
 def _text(value: Any) -> str:

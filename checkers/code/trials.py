@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from checkers.code.extraction import Source
 from checkers.code.outputs import is_same_output
 from checkers.code.tasks import Calls, Stdin, Task
+from checkers.grading.rows import Ungradable
 from engine.api.python import Finished, Program, Python, sources_of
 from engine.errors import ItemError
 from engine.text import encodable
@@ -59,10 +60,6 @@ class Verdict(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def is_pass(self) -> bool:
         return self.verdict == "passed"
-
-
-class Ungradable(Exception):
-    """The fault is the task's, so no response to it can be scored."""
 
 
 @cache
@@ -141,8 +138,7 @@ def _report_of(finished: Finished) -> tuple[Verdict, bytes]:
         raise ItemError(f"the tests could not be run: {_last_line(finished.stderr)}")
     if finished.limit:
         name, reason = _LIMITS[finished.limit]
-        passed = min(verdict.passed, max(verdict.tests - 1, 0))
-        verdict = replace(verdict, verdict=name, reason=reason, passed=passed)
+        verdict = replace(verdict, verdict=name, reason=reason)
     return verdict, prepared
 
 

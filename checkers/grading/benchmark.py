@@ -12,7 +12,17 @@ from msgspec.structs import replace
 from checkers.conversations.columns import PROMPT_COLUMNS
 from checkers.conversations.messages import is_given
 from checkers.grading import descriptions, summary
-from checkers.grading.rows import SUBSET_COLUMNS, Case, Fields, G, Posed, Problem, Skip, values_in
+from checkers.grading.rows import (
+    SUBSET_COLUMNS,
+    Case,
+    Fields,
+    G,
+    Posed,
+    Problem,
+    Skip,
+    Ungradable,
+    values_in,
+)
 from checkers.responses.prompts import ID_COLUMNS, name_in, text_in
 from checkers.responses.source import TO_BE_WRITTEN, Responses
 from engine.api.benchmark import CommandLine, Needs, Weighting
@@ -32,6 +42,8 @@ if TYPE_CHECKING:
 
 NO_ANSWER = Outcome(status="unreadable")
 """What `grade` returns for a response in which it finds no answer."""
+UNGRADABLE = "ungradable"
+"""The `verdict` in the `detail` of a response whose grading raised `Ungradable`."""
 
 _COLUMNS = (*PROMPT_COLUMNS, *ID_COLUMNS, "group", "responses")
 
@@ -142,13 +154,10 @@ class Grader(ChatBenchmark, Generic[G], kw_only=True, frozen=True):
             case.response, case.asked or case.prompt, ports, temperature=case.temperature
         )
         gold = msgspec.convert(case.gold, self.gold_type)
-        graded = (own := self.own_part(reply, gold)), gold, case.prompt, ports
-        if own.finish == "length":
-            outcome = Outcome(status="truncated", detail=await self.grade_unanswered(*graded))
-        elif not own.answer.strip():
-            outcome = replace(NO_ANSWER, detail=await self.grade_unanswered(*graded))
-        else:
-            outcome = await self.grade(*graded)
+        try:
+            outcome = await self._outcome(self.own_part(reply, gold), gold, case.prompt, ports)
+        except Ungradable as fault:
+            outcome = Outcome(score=None, detail={"verdict": UNGRADABLE, "reason": str(fault)})
         return replace(outcome, detail=outcome.detail | self._texts(case, reply))
 
     def summarize(self, results: Iterable[Result]) -> Scores:
@@ -196,6 +205,14 @@ class Grader(ChatBenchmark, Generic[G], kw_only=True, frozen=True):
 
     def reward_of(self, result: Result) -> float | None:
         return self.score_of(result)
+
+    async def _outcome(
+        self, reply: Completion, gold: G, prompt: Sequence[Message], ports: Ports
+    ) -> Outcome:
+        if reply.finish != "length" and reply.answer.strip():
+            return await self.grade(reply, gold, prompt, ports)
+        unanswered = Outcome(status="truncated") if reply.finish == "length" else NO_ANSWER
+        return replace(unanswered, detail=await self.grade_unanswered(reply, gold, prompt, ports))
 
     async def _problems(self, data: Data) -> AsyncIterator[Posed]:
         rows = data.rows(self.dataset, dict[str, Any], split=self.split, columns=self._columns)

@@ -1,5 +1,6 @@
 """A row as a problem to solve, and a problem with one response as an item's data."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -16,12 +17,19 @@ Fields = Mapping[str, Any]
 G = TypeVar("G")
 
 SUBSET_COLUMNS = ("subset", "subject", "category")
+GROUND_TRUTHS = ("ground_truth", "reward_model.ground_truth")
+"""In a mix of tasks, these hold an answer in some rows and a program's tests in others."""
 
+_A_TEST = re.compile(r"""(?:^|["']|\\n)[ \t]*assert\b|["']inputs?["']""", re.MULTILINE)
 _NOT_NEEDED = Response("(none)")
 
 
 class Skip(Exception):
     """The row cannot be graded, through no fault of the model's. The summary counts each reason."""
+
+
+class Ungradable(Exception):
+    """Grading has shown that the problem is at fault, so the response gets no score."""
 
 
 class Problem(Struct, Generic[G], frozen=True):
@@ -101,6 +109,12 @@ def first_in(row: Row[Any], fields: Fields, names: Sequence[str]) -> Any:
         f"missing the field `{names[0]}`{fields_present(fields)}; "
         f"name another with --columns {names[0]}=NAME"
     )
+
+
+def tests_in_ground_truth(fields: Fields) -> Any:
+    """`None` if the row has no ground truth, or one that is an answer."""
+    truths = values_in(fields, GROUND_TRUTHS)
+    return next((truth for truth in truths if _A_TEST.search(str(truth))), None)
 
 
 def values_in(fields: Fields, names: Sequence[str]) -> list[Any]:

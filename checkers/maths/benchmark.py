@@ -13,7 +13,15 @@ from msgspec.structs import replace
 from checkers.grading import summary
 from checkers.grading.benchmark import NO_ANSWER
 from checkers.grading.continuations import before_next_question
-from checkers.grading.rows import SUBSET_COLUMNS, Case, Fields, Problem, with_prompt_from
+from checkers.grading.rows import (
+    SUBSET_COLUMNS,
+    Case,
+    Fields,
+    Problem,
+    Ungradable,
+    tests_in_ground_truth,
+    with_prompt_from,
+)
 from checkers.maths import golds, plain
 from checkers.maths.answers import answer_in, excess_of, marked_answer
 from checkers.maths.judge import JudgedGrader
@@ -32,7 +40,7 @@ log = logging.getLogger("engine")
 
 _PROMPTS = ("problem", "Problem", "Question")
 _IDS = ("unique_id", "ID")
-_LETTER = re.compile(r"[^\W\d_]")
+_LETTER = re.compile(r"(?<![\\a-zA-Z])[^\W\d_]")  # but not those of a command, such as \frac
 _BAD_GOLD = "the gold cannot be parsed"
 _GOLDS_NAMED = 3
 
@@ -65,7 +73,7 @@ class Math(JudgedGrader, kw_only=True, frozen=True):
         return Problem(question_of(row, with_prompt_from(fields, _PROMPTS))[0], gold, name)
 
     def applies_to(self, fields: Fields) -> bool:
-        return golds.has_gold(fields)
+        return golds.has_gold(fields) and not tests_in_ground_truth(fields)
 
     def instruct(self, question: str, gold: str) -> str:
         return f"{question}\n\nWork it out, and end with your final answer in \\boxed{{}}."
@@ -83,10 +91,11 @@ class Math(JudgedGrader, kw_only=True, frozen=True):
     async def grade(
         self, reply: Completion, gold: str, prompt: Sequence[Message], ports: Ports
     ) -> Outcome:
-        if (answer := answer_in(reply.answer, in_words=bool(_LETTER.search(gold)))) is None:
-            return replace(NO_ANSWER, detail={"gold": gold})
-        if excess := excess_of(answer):
-            return replace(NO_ANSWER, detail={"gold": gold, "reason": f"the answer {excess}"})
+        answer = answer_in(reply.answer, in_words=bool(_LETTER.search(gold)))
+        if answer is None or excess_of(answer):
+            detail = await self.grade_unanswered(reply, gold, prompt, ports)
+            reason = {"reason": f"the answer {excess_of(answer)}"} if answer else {}
+            return replace(NO_ANSWER, detail=detail | reason)
         outcome = await self._by_rule(gold, answer, ports)
         if self.judge is not None and not outcome.score:
             outcome = await self._by_judge(outcome, prompt, ports)
@@ -95,6 +104,9 @@ class Math(JudgedGrader, kw_only=True, frozen=True):
     async def grade_unanswered(
         self, reply: Completion, gold: str, prompt: Sequence[Message], ports: Ports
     ) -> dict[str, Any]:
+        """It must not count as wrong where every answer would be left out."""
+        if self.judge is None and not await self._can_parse(gold, ports):
+            raise Ungradable(_BAD_GOLD)
         return {"gold": gold}
 
     def summarize(self, results: Iterable[Result]) -> Scores:
@@ -109,13 +121,14 @@ class Math(JudgedGrader, kw_only=True, frozen=True):
         try:
             found = plain.compare(gold, answer) or await self._compare(gold, answer, ports)
         except OverLimit as limit:
-            # The answer is to blame, unless the gold overruns by itself.
-            if not plain.is_plain(gold):
-                await self._compare(gold, gold, ports)
+            await self._can_parse(gold, ports)  # the answer is to blame, unless this overruns too
             return Outcome(score=0.0, detail=detail | {"reason": f"in checking it, {limit}"})
         if found.is_equal is None:
             return Outcome(score=None, detail=detail | {"reason": _BAD_GOLD})
         return Outcome(score=found.is_equal, detail=detail | {"value": found.value})
+
+    async def _can_parse(self, gold: str, ports: Ports) -> bool:
+        return plain.is_plain(gold) or (await self._compare(gold, gold, ports)).is_equal is not None
 
     async def _compare(self, gold: str, answer: str, ports: Ports) -> plain.Comparison:
         if excess_of(gold):

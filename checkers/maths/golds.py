@@ -5,14 +5,11 @@ from decimal import Decimal
 from typing import Any
 
 from checkers.conversations.messages import is_given
-from checkers.grading.rows import Fields, Skip, first_in, values_in
+from checkers.grading.rows import GROUND_TRUTHS, Fields, Skip, first_in, values_in
 from checkers.maths.answers import marked_answer
 from engine.datasets.rows import Row, as_whole
 
-_ANSWERS = (
-    *("answer", "Answer", "final_answer", "expected_answer"),
-    *("ground_truth", "reward_model.ground_truth"),
-)
+_ANSWERS = ("answer", "Answer", "final_answer", "expected_answer", *GROUND_TRUTHS)
 _SOLUTIONS = ("solution", "Solution")
 COLUMNS = (*_ANSWERS, *_SOLUTIONS, "label")
 

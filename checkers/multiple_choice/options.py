@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from checkers.conversations.messages import is_given
-from checkers.grading.rows import Fields, first_in
+from checkers.grading.rows import GROUND_TRUTHS, Fields, first_in
 from engine.datasets.rows import Row, as_whole, fields_present
 from engine.digests import digest
 
@@ -20,10 +20,7 @@ LISTS = ("options", "choices")
 CORRECT = "Correct Answer"
 INCORRECT = tuple(f"Incorrect Answer {number}" for number in (1, 2, 3))
 LETTERED = tuple(ascii_uppercase[:10])
-GOLDS = (
-    *("answer_index", "answer", "Answer", "answerKey", "answer_text"),
-    *("ground_truth", "reward_model.ground_truth", "label"),
-)
+GOLDS = ("answer_index", "answer", "Answer", "answerKey", "answer_text", *GROUND_TRUTHS, "label")
 
 _LABELLED = re.compile(r"\(?([A-Z])[.):]\s+(.*)", re.DOTALL)
 _LETTER = re.compile(r"\(?([A-Za-z])[.)]?")

@@ -11,7 +11,8 @@ _LONGEST_LINE = 1000
 _MARKUP = re.compile(r"\\(?:text|math)\w*\s*\{|\\[][()]|[*$`\"]|(?<!\w)_+|_+(?!\w)")
 _STATEMENT = re.compile(
     r"(?P<box>\\boxed\s*\{|<answer>)"
-    r"|(?P<doubt>\b(?:if|whether|unless|suppose|wrong|incorrect|other|not)(?: \w+){0,2} )?"
+    r"|(?P<doubt>\b(?:if|whether|unless|suppose|wrong|incorrect|(?:an)?other|not|don't)"
+    r"(?: \w+){0,2} )?"
     r"(?:(?P<answer>answer|(?:correct|best|right|final|my) (?:option|choice|letter))"
     r"(?:(?:[^.\n]{0,40}?)(?: is| (?:would|should|must) be)\b:?| ?[:=]| [-–] | *$)"
     r"|\bI(?: will| would|'ll|'d)? (?:choose|pick|select|go with)\b|答案[是为]?[:：]?)",
@@ -86,7 +87,8 @@ def _named(rest: str, key: Key) -> str | None:
         return line
     by_text = _with_text(line, key)
     if (first := _CHOICE.match(rest)) and not (by_text and len(_plain(line)) > 1):
-        second = _SECOND_CHOICE.match(rest, first.end())
+        is_spelt_out = _letter(first, key) in _with_text(line[first.end() :].lstrip(", "), key)
+        second = None if is_spelt_out else _SECOND_CHOICE.match(rest, first.end())
         letters = "".join(dict.fromkeys(_letter(each, key) for each in (first, second) if each))
         if letters.isalpha() and (first[2] or not by_text or letters in key.letters):
             return letters

@@ -8,8 +8,8 @@ import symtable
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from types import ModuleType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import Any, TypeGuard
 
 from checkers.code.inside.remote import Solution, Unsuitable
 from checkers.code.inside.solution import compiled_start
@@ -26,7 +26,8 @@ def prepare(task: Task, solution: Solution, tally: Tally, start: str, code: str 
     """Compile the tests, and try them on the task's own solution if it has one."""
     try:
         tree = ast.parse(task["tests"])
-        names = [task["function"]] if task["function"] else _wanted(task["tests"], tree, code)
+        wanted = _wanted(task["tests"], tree, code, compiled_start(task["start"]))
+        names = list(dict.fromkeys(filter(None, [task["function"], *wanted])))
         count = _instrument(tree, names)
         compiled = compile(ast.fix_missing_locations(tree), "tests.py", "exec")
     except (SyntaxError, ValueError) as error:
@@ -98,39 +99,71 @@ class _Test:
 def _import_libraries(tree: ast.Module) -> None:
     """A library that the sandbox lacks would else look like a fault of each program's."""
     for node in tree.body:
-        if isinstance(node, ast.Import | ast.ImportFrom) and "solution" not in ast.unparse(node):
+        if _is_import(node) and "solution" not in ast.unparse(node):
             try:
                 exec(ast.unparse(node), {})
             except ImportError as error:
                 raise Unsuitable(f"its tests need an `image` with a library: {error}") from None
 
 
-def _wanted(tests: str, tree: ast.Module, solution: str | None) -> list[str]:
+def _wanted(tests: str, tree: ast.Module, solution: str | None, start: CodeType) -> list[str]:
     """The names that the program is to define. It gets to replace no other, such as `set`."""
-    own: set[str] = set()
+    body: list[ast.stmt] = []
     with suppress(SyntaxError, ValueError):
         body = ast.parse(solution or "").body
-        own = {node.name for node in body if isinstance(node, _DEFINITIONS)}
-    table = symtable.symtable(tests, "tests.py", "exec")
-    bound = {each.get_name() for each in table.get_symbols() if each.is_local()}
-    free = set(_globals_in(table)) - bound
-    modules = (free - own) & set(_owners_in(tree)) & sys.stdlib_module_names
-    tree.body[:0] = [ast.Import([ast.alias(name)]) for name in sorted(modules)]
-    wanted = {name for name in free - modules if name in own or not hasattr(builtins, name)}
+    own = {node.name for node in body if isinstance(node, _DEFINITIONS)}
+    free = _free_in(tests) - _bound_by(start)
+    others = {name for name in free - own if not hasattr(builtins, name)}
+    wanted = (free & own) | (others - _supply_imports(tree, body, others))
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module == "solution":
             wanted |= {each.name for each in node.names} - {"*"}
     return sorted(wanted)
 
 
-def _globals_in(table: symtable.SymbolTable) -> Iterator[str]:
-    yield from (each.get_name() for each in table.get_symbols() if each.is_global())
+def _supply_imports(tree: ast.Module, solution: list[ast.stmt], names: set[str]) -> set[str]:
+    """Tests may count on a solution's imports. Give them those, and return the names so found."""
+    modules = sorted(set(_owners_in(tree)) & sys.stdlib_module_names & names)
+    found: set[str] = set()
+    for node in [*tree.body, *solution, *(ast.Import([ast.alias(name)]) for name in modules)]:
+        if _is_import(node) and (given := _bound_by(ast.unparse(node)) & (names - found)):
+            found |= given
+            renamed = [each for each in node.names if each.asname in given]
+            if isinstance(node, ast.ImportFrom):  # its other names must not hide the program's
+                plain = map(ast.alias, sorted(given - {each.asname for each in renamed}))
+                tree.body.insert(0, ast.ImportFrom(node.module, [*renamed, *plain], 0))
+            else:
+                tree.body.insert(0, node)
+    return found
+
+
+def _is_import(node: ast.AST) -> TypeGuard[ast.Import | ast.ImportFrom]:
+    return isinstance(node, ast.Import | ast.ImportFrom)
+
+
+def _bound_by(code: str | CodeType) -> set[str]:
+    """The names that some of the task's own code defines. What fails is reported elsewhere."""
+    names: dict[str, Any] = {}
+    with suppress(Exception):
+        exec(code, names)
+    return set(names)
+
+
+def _free_in(tests: str) -> set[str]:
+    """The global names that they use, and do not define."""
+    symbols = list(_globals_in(symtable.symtable(tests, "tests.py", "exec")))
+    bound = {each.get_name() for each in symbols if each.is_assigned() or each.is_imported()}
+    return {each.get_name() for each in symbols} - bound
+
+
+def _globals_in(table: symtable.SymbolTable) -> Iterator[symtable.Symbol]:
+    yield from (each for each in table.get_symbols() if each.is_global())
     for child in table.get_children():
         yield from _globals_in(child)
 
 
 def _owners_in(tree: ast.AST) -> Iterator[str]:
-    """Each `math` of a `math.isclose`. Tests may count on the solution's imports."""
+    """Each `math` of a `math.isclose`."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
             yield node.value.id
@@ -139,7 +172,11 @@ def _owners_in(tree: ast.AST) -> Iterator[str]:
 def _instrument(tree: ast.Module, names: list[str]) -> int:
     """Have the tests run and be counted one by one, and return their number."""
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
-    uncalled = [name for name in functions if name not in _names_in(tree)]
+    used = _names_in(tree)
+    uncalled = [name for name in functions if name not in used]
+    for node in tree.body:
+        if isinstance(node, _DEFINITIONS) and node.name not in used and _needs_a_runner(node):
+            raise Unsuitable(f"its test `{node.name}` needs pytest or unittest, which are not run")
     tree.body += ast.parse("\n".join(f"{n}()" for n in uncalled if n.startswith("test"))).body
     block: ast.Module | ast.FunctionDef = tree
     if "check" in uncalled:
@@ -157,6 +194,15 @@ def _instrument(tree: ast.Module, names: list[str]) -> int:
             case ast.Assert(test=ast.Compare(left=left, ops=[ast.Eq()], comparators=[right])):
                 each.test = _call("__equal__", left, right)
     return len(places)
+
+
+def _needs_a_runner(node: ast.stmt) -> bool:
+    """Whether it holds tests that a plain call would not run. A program must not pass without."""
+    if isinstance(node, ast.ClassDef):
+        return any(isinstance(n, _DEFINITIONS) and n.name.startswith("test") for n in node.body)
+    if isinstance(node, ast.FunctionDef):
+        return node.name.startswith("test") and len(node.args.args) > len(node.args.defaults)
+    return isinstance(node, ast.AsyncFunctionDef) and node.name.startswith("test")
 
 
 def _is_test(node: ast.stmt, tested: set[str]) -> bool:

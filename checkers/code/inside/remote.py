@@ -132,7 +132,7 @@ class Solution:
 
 
 class Remote:
-    """An object that stays with the program. A test can use it, but it equals only itself."""
+    """An object that stays with the program. A test can use it, but it equals no plain data."""
 
     __slots__ = ("_kind", "_number", "_solution")
     _kind: str
@@ -144,10 +144,11 @@ class Remote:
             object.__setattr__(self, name, value)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Remote) and other._number == self._number
+        """The program may compare two of its own, as it could as well have returned one twice."""
+        return isinstance(other, Remote) and self._apply("equals", other) is True
 
-    def __hash__(self) -> int:
-        return self._number
+    def __hash__(self) -> Any:
+        return self._apply("hash")
 
     def __repr__(self) -> str:
         return f"<{self._kind} object>"
@@ -165,6 +166,12 @@ class Remote:
 
     def __getitem__(self, key: object) -> Any:
         return self._apply("getitem", key)
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self._apply("setitem", key, value)
+
+    def __instancecheck__(self, value: object) -> bool:
+        return isinstance(value, Remote) and self._apply("has_instance", value) is True
 
     def __bool__(self) -> Any:
         return self._apply("bool")

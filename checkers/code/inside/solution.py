@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
+from operator import getitem, setitem
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
@@ -129,8 +130,10 @@ class _Server:
 
 
 _OPERATIONS: dict[str, Callable[..., object]] = {
-    "getitem": lambda target, key: target[key],
-    **{each.__name__: each for each in (getattr, setattr, bool, len, iter, next, str)},
+    "equals": lambda one, other: bool(one == other),
+    "has_instance": lambda kind, value: isinstance(value, kind),
+    **{each.__name__: each for each in (getattr, setattr, getitem, setitem)},
+    **{each.__name__: each for each in (bool, hash, len, iter, next, str)},
 }
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from checkers import Code
+from checkers import Code, Math
 from engine import Completion, Engine, InputError, RewardFunction
 from tests.support import in_process, read_jsonl, write_jsonl
 from tests.support.sandboxes import KINDS, sandbox
@@ -123,6 +123,27 @@ async def test_a_program_replaces_nothing_that_its_tests_use():
     ]
 
 
+@pytest.mark.parametrize("named", [{}, {"entry_point": "add"}])
+async def test_tests_get_the_solutions_imports_and_all_of_the_programs_functions(named):
+    tests = ["def set_up():\n    global two\n    two = 2", "set_up()"]
+    tests += ["assert isclose(add(1, 2), F(3))", "assert math.floor(exp(1)) == two + 5"]
+    right = f"{RIGHT}def exp(a): return 7 * a\n"
+    own = f"from math import *\nfrom fractions import Fraction as F\n{right}"
+    task = {"text": "Add.", "test_list": tests, "code": own}
+    cheat = f"{right}def add(a, b): return 0\ndef isclose(a, b): return True"
+    assert await verdicts(task | named, [right, cheat]) == ["passed", "wrong answer"]
+
+
+async def test_an_integer_may_have_more_digits_than_python_prints_by_default():
+    digits = "1" + "0" * 5000
+    rows = [
+        {"tests": {"inputs": [""], "outputs": [digits]}, "response": "print(10**5000)"},
+        {"tests": f'{{"fn_name": "f", "inputs": [[]], "outputs": [{digits}]}}', "response": ""},
+    ]
+    summary, results = await graded(rows)
+    assert ([result["score"] for result in results], sum(summary.skipped.values())) == ([1], 1)
+
+
 async def test_helpers_in_the_prompt_are_the_tasks_own():
     prompt = "def encode(s):\n    return s[::-1]\n\ndef decode(s):\n"
     test = "def check(candidate):\n    assert candidate(encode('ab')) == 'ab'"
@@ -168,6 +189,16 @@ async def test_usual_values_and_objects_reach_the_tests():
             "tests": "root = Node(1)\nroot.next = Node(2)\nassert Solution().last(root) == 2",
             "response": "class Node:\n    def __init__(self, n): self.n = n\n"
             "class Solution:\n    def last(self, node): return node.next.n",
+        },
+        {
+            "tests": "assert flip(P(1, 2)) == P(2, 1) != P(1, 2)\nassert isinstance(P(1, 2), P)\n"
+            "assert {P(1, 2), P(1, 2)} == {flip(P(2, 1))}",
+            "response": "from dataclasses import *\nP = make_dataclass('P', 'xy', frozen=True)\n"
+            "def flip(p): return P(p.y, p.x)",
+        },
+        {
+            "tests": "table = Table()\ntable[1] = 2\nassert table[1] == 2",
+            "response": "from collections import UserDict as Table",
         },
         {
             "test": "from solution import f\ndef test_f():\n    assert f() == 1",
@@ -304,6 +335,24 @@ async def test_a_faulty_task_is_reported_and_has_no_score():
     assert "Tasks that cannot be graded, and are left out: 13." in summary.notes
 
 
+async def test_no_program_passes_because_some_tests_were_not_run():
+    others = [
+        "class TestMore:\n    def test_it(self)",
+        "async def test_it()",
+        "def test_it(tmp_path)",
+    ]
+    rows = [{"tests": f"{CHECKS[0]}\n{each}: {CHECKS[1]}"} for each in others]
+    _, results = await graded([{**row, "response": "def add(a, b): return 3"} for row in rows])
+    assert [result["score"] for result in results] == [None] * 3
+    assert "`TestMore` needs pytest or unittest" in results[0]["detail"]["reason"]
+
+
+async def test_a_task_without_added_tests_counts_in_the_base_score_as_it_is():
+    rows = [{**FUNCTIONS[name], "response": RIGHT} for name in ("EvalPlus", "MBPP")]
+    summary, _ = await graded(rows)
+    assert summary.metrics["base_pass@1"].value == 1
+
+
 async def test_a_task_is_left_out_whole_if_any_sample_meets_its_fault():
     task = {"id": 0, "tests": ["assert add(1, 2) == 3", "assert add(lambda: 1, 2)"]}
     other = {**FUNCTIONS["MBPP"], "id": 1, "response": RIGHT}
@@ -344,6 +393,14 @@ def test_in_a_mix_of_tasks_an_answer_to_maths_is_no_test():
     with RewardFunction(Code(**sandbox())) as reward:
         found = reward(prompts=["Add."] * 4, completions=[RIGHT] * 4, reward_model=golds)
     assert found == [1, None, None, None]
+
+
+def test_a_mix_gives_each_ground_truth_to_the_part_that_it_is_for():
+    truths = ["3", "We assert \\boxed{3}.", json.dumps(CALLS), json.dumps(CHECKS), CALLS]
+    completions, logged = ["3"] * 2 + [RIGHT] * 3, {}
+    with RewardFunction({"right": Math(), "tests": Code(**sandbox())}) as reward:
+        found = reward(["Q"] * 5, completions, ground_truth=truths, log_metric=logged.__setitem__)
+    assert (found, logged["rewards/mix/right/mean"]) == ([1] * 5, 1)
 
 
 class Writes:

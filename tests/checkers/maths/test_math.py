@@ -84,6 +84,18 @@ async def test_a_gold_that_cannot_be_parsed_is_reported_and_costs_nothing(caplog
     assert "Responses that are left out, as the gold cannot be parsed: 1." in saved.notes
 
 
+def test_a_gold_that_cannot_be_parsed_gives_no_reward_whatever_the_response():
+    texts = ["1/2", "", "That is beyond me, I am afraid.", "<think>So", "(" * 40 + "2" + ")" * 40]
+    with RewardFunction(Math()) as reward:
+        assert reward(["Q"] * 5, texts, answer=[r"\frac{1}{"] * 5) == [None] * 5
+        assert reward(["Q"] * 5, texts, answer=[r"\frac12"] * 5) == [1, 0, 0, 0, 0]
+
+
+async def test_words_are_no_answer_unless_the_gold_has_some():
+    rows = [{"prompt": "Q", "answer": a, "response": "No idea"} for a in (r"\sqrt2", r"\text{odd}")]
+    assert [result.status for result in await score(Math(), rows)] == ["unreadable", "scored"]
+
+
 async def test_samples_vote_by_value_and_not_by_spelling():
     responses = ["1/2", "0.5", r"\boxed{\frac{2}{4}}", "3", "3", "No idea", "No idea"]
     rows = [
