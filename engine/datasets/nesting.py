@@ -7,6 +7,7 @@ from typing import Any
 from engine.errors import InputError
 
 MOST_LEVELS = 100
+TOO_DEEP = f"is nested over the limit of {MOST_LEVELS} levels"
 
 _CONTAINERS = frozenset({dict, list, tuple})
 
@@ -14,11 +15,11 @@ _CONTAINERS = frozenset({dict, list, tuple})
 def check_nesting(row: object, origin: str) -> None:
     """`row` is its JSON or its fields. Whatever else is wrong with it is left to its reader."""
     try:
-        is_too_deep = _is_too_deep(_parsed(row) if isinstance(row, str) else row)
+        is_refused = is_too_deep(_parsed(row) if isinstance(row, str) else row)
     except RecursionError:
-        is_too_deep = True
-    if is_too_deep:
-        raise InputError(f"{origin}: its values are nested over the limit of {MOST_LEVELS} levels")
+        is_refused = True
+    if is_refused:
+        raise InputError(f"{origin}: {TOO_DEEP}")
 
 
 def _parsed(text: str) -> object:
@@ -29,7 +30,7 @@ def _parsed(text: str) -> object:
         return None
 
 
-def _is_too_deep(row: object) -> bool:
+def is_too_deep(row: object) -> bool:
     values: Collection[Any] = row.values() if isinstance(row, Mapping) else ()
     for _ in range(MOST_LEVELS):
         if _CONTAINERS.isdisjoint(map(type, values)):

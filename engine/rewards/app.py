@@ -18,12 +18,13 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
+from engine.datasets.nesting import TOO_DEEP
 from engine.errors import InputError, RunStopped, unknown
 from engine.rewards import openrlhf, protocol
 from engine.rewards.job import NOT_FOR_THE_ROW, Reward, Rewarded, Source, reason_of
 from engine.rewards.metrics import Metrics
 from engine.rewards.mix import PARTS, Mix
-from engine.rewards.protocol import TOKEN_VARIABLE, TOO_DEEP
+from engine.rewards.protocol import TOKEN_VARIABLE
 from engine.rewards.requests import Body, Capacity, JsonResponse, Refused, unless_client_leaves
 from engine.running.scorer import Fields
 

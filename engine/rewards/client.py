@@ -15,10 +15,11 @@ import msgspec
 from engine import plugins
 from engine.api.records import ItemHeader, failed
 from engine.calls.wire import Fault, Reply, Transport
+from engine.datasets.nesting import TOO_DEEP, is_too_deep
 from engine.datasets.rows import as_json_values
 from engine.errors import InputError, RunStopped
 from engine.rewards.job import Rewarded
-from engine.rewards.protocol import TOKEN_VARIABLE, TOO_DEEP, Refusal, Response, is_too_deep
+from engine.rewards.protocol import TOKEN_VARIABLE, Refusal, Response
 from engine.running.scorer import Fields
 from engine.tasks import gather
 from engine.text import without_credentials

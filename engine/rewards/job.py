@@ -8,9 +8,9 @@ from engine.api.benchmark import Benchmark
 from engine.api.records import Result, failed
 from engine.calls.billing import Budget, BudgetReached
 from engine.calls.control import ServerAway
+from engine.datasets.nesting import check_nesting
 from engine.datasets.rows import as_json_values, is_null
 from engine.errors import InputError
-from engine.rewards.protocol import TOO_DEEP, is_too_deep
 from engine.running.resources import Resources
 from engine.running.scorer import Fields, ScorerJob, Wanted, unscored
 
@@ -102,8 +102,7 @@ class Reward:
             return unscored(number, str(error).removeprefix(f"row {number}: "))
 
     async def _read_adapted(self, row: Fields, number: int) -> Wanted | Result:
-        if is_too_deep(row):
-            raise InputError(f"row {number}: {TOO_DEEP}")
+        check_nesting(row, f"row {number}")
         try:
             adapted = self.job.plan.benchmark.reward_row(row := as_json_values(row))
         except InputError as error:

@@ -286,7 +286,7 @@ async def test_one_row_is_served_in_its_turn_beside_a_long_queue(rows, criteria)
 def test_a_row_that_is_nested_too_deep_is_refused_unless_the_policy_did_it():
     deep = reduce(lambda inner, _: [inner], range(980), [])
     with RewardFunction(IFEval()) as reward:
-        with pytest.raises(InputError, match="row 1: is nested over 64 levels deep"):
+        with pytest.raises(InputError, match="row 1: is nested over the limit of 100 levels"):
             ask(reward, "fine", **RULES, extra=[deep])
         assert ask(reward, [{"role": "assistant", "tool_calls": deep}], **RULES) == [None]
 

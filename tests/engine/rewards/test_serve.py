@@ -125,10 +125,10 @@ def test_a_mix_is_served_and_its_parts_are_logged(provider):
         with RewardFunction(parts, weights={"also": 0.5}) as reward:
             assert reward(["Q"] * 3, texts, instruction_id_list=rules) == found
 
-        for levels in (70, 980, 100_000):
+        for levels in (101, 980, 100_000):
             body = '{"rows": [{"response": "1", "x": %s}]}' % ("[" * levels + "]" * levels)
             refused = served.http.post(served.url, content=body)
-            assert (refused.status_code, "over 64 levels" in refused.text) == (400, True)
+            assert (refused.status_code, "limit of 100 levels" in refused.text) == (400, True)
 
 
 def test_calls_that_miss_their_deadline_finish_and_are_charged_what_they_cost(provider):
