@@ -9,10 +9,10 @@ from aiohttp import web
 from tests.support.provider import CUT, Provider, completion, failure, longer_wins, message
 
 
-def _answer(body):
+def _answer(body, respond):
     if "input" not in body:
-        return completion("\u2028" + longer_wins(body))
-    part = {"type": "output_text", "text": longer_wins({"messages": body["input"]})}
+        return completion("\u2028" + respond(body))
+    part = {"type": "output_text", "text": respond({"messages": body["input"]})}
     return {"status": "completed", "output": [{"type": "message", "content": [part]}]}
 
 
@@ -23,6 +23,7 @@ class BatchProvider(Provider):
         super().__init__()
         self.batches, self.files, self.keys = [], {}, set()
         self.fate = lambda body: "succeeded"
+        self.respond_in_batch = longer_wins
         self.is_holding = False
         self.answers_to_lose = self.downloads_to_cut = 0
         self.refuses_polls = False
@@ -119,7 +120,10 @@ class BatchProvider(Provider):
         if fate == "expired":
             result["error"] = {"code": "batch_expired", "message": "too late"}
         elif fate == "succeeded":
-            result["response"] = {"status_code": 200, "body": _answer(line["body"])}
+            result["response"] = {
+                "status_code": 200,
+                "body": _answer(line["body"], self.respond_in_batch),
+            }
         else:
             status = 500 if fate == "errored" else 400
             result["response"] = {"status_code": status, "body": {"error": {"message": fate}}}

@@ -397,8 +397,8 @@ def test_batches_stay_on_the_driver(cluster, monkeypatch):
 
 def test_every_benchmark_gives_the_results_of_one_machine(cluster, provider):
     """FeatureBench is left to the tests above, as it needs a Docker host."""
-    test_modes.lay_out_data("")
-    tables = []
+    test_modes.lay_out_data("code")
+    provider.respond, tables = test_modes.respond, []
     for name in test_modes.COMMANDS.keys() - {"featurebench"}:
         options = test_modes.options_of(test_modes.words(name, provider.url))
         keys = {"benchmark": name, "out": name, **options}

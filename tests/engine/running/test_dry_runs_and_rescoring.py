@@ -20,6 +20,8 @@ from engine.cli.main import build_parser, main
 from tests.support import ROOT, afresh, read_jsonl, write_jsonl
 from tests.support.batches import BatchProvider
 from tests.support.docker import image
+from tests.support.provider import longer_wins, user_text
+from tests.support.sandboxes import sandbox
 
 JUDGE = "--model openai/judge --base-url {url} --price 1,2"
 COMMANDS = {
@@ -31,9 +33,24 @@ COMMANDS = {
     "generate": f"{JUDGE} --dataset pairs.jsonl",
     "arena": f"{JUDGE} --answers chosen.jsonl rejected.jsonl",
     "ifeval": f"{JUDGE} --dataset prompts.jsonl",
+    "math": f"{JUDGE} --dataset problems.jsonl",
+    "multiple-choice": f"{JUDGE} --dataset problems.jsonl",
+    "code": f"{JUDGE} --dataset problems.jsonl",
+    "check": f"{JUDGE} --dataset problems.jsonl --function rules.py:right",
     "featurebench": "-p predictions.jsonl --dataset tasks.jsonl",
 }
 NO_SCORER = {"arena", "featurebench"}  # an item needs more than one row
+PROBLEMS = [
+    {"id": n, "prompt": f"Give {n}.", "answer": n, "choices": [0, 1], "test": f"assert f() == {n}"}
+    for n in (0, 1)
+]
+
+
+def respond(body):
+    """Of the problems, it solves only the last."""
+    if user_text(body).startswith(("Give 0.", "Give 1.")):
+        return "The answer is 1.\n```\ndef f(): return 1\n```"
+    return longer_wins(body)
 
 
 def test_every_built_in_benchmark_is_listed():
@@ -47,6 +64,10 @@ def lay_out_data(name):
     for side in ("chosen", "rejected"):
         answers = [{**row, "response": row[side]} for row in read_jsonl("pairs.jsonl")]
         write_jsonl(f"{side}.jsonl", answers)
+    write_jsonl("problems.jsonl", PROBLEMS)
+    Path("rules.py").write_text("def right(response, answer): return f'is {answer}' in response")
+    if name == "code":
+        sandbox()
     if name == "featurebench":
         written = write_files(Path("agent"), [(task(image("TASK"), "a"), edit(CORRECT))])
         for file, place in zip(written, ["tasks.jsonl", "predictions.jsonl"], strict=True):
@@ -91,6 +112,8 @@ def test_every_mode_gives_the_same_results(name, capsys):
     lay_out_data(name)
     with BatchProvider() as provider:
         typed = words(name, provider.url)
+        provider.respond = provider.respond_in_batch = respond
+        rescore = "rescore", "live", "--code", "rules.py:right"
         forecast = command(*typed, "--dry-run")
         assert not provider.bodies
         summary = command(*typed, "--out", "live")
@@ -99,10 +122,12 @@ def test_every_mode_gives_the_same_results(name, capsys):
             len(provider.bodies),
         )
         expected = outcomes(read_jsonl("live/results.jsonl"))
+        if "problems.jsonl" in typed:
+            assert expected == {("0", 1): ("scored", 0), ("1", 1): ("scored", 1)}
         assert afresh(command(*typed, "--out", "live")) == summary
         assert command(*typed, "--out", "live", "--dry-run")["items"] == 0
         if name != "featurebench":  # it has no replies to score again
-            assert afresh(command("rescore", "live")) == summary
+            assert afresh(command(*rescore)) == summary
         if forecast["requests"]:
             command(*typed, "--out", "reused", "--reuse", "live")
             assert len(provider.bodies) == forecast["requests"]
@@ -117,7 +142,7 @@ def test_every_mode_gives_the_same_results(name, capsys):
             for data in Path().glob("*.jsonl"):
                 data.unlink()
             Path("live/results.jsonl").write_text("")
-            assert afresh(command("rescore", "live")) == summary
+            assert afresh(command(*rescore)) == summary
             assert outcomes(read_jsonl("live/results.jsonl")) == expected
             del files[Path("live/results.jsonl")], files[Path("live/summary.json")]
             assert files == {path: path.read_bytes() for path in files}
