@@ -114,7 +114,11 @@ class Math(JudgedGrader, kw_only=True, frozen=True):
         if self.judge is None:
             return scores
         by_rule = summary.summarize(results, self._score_by_rule, "accuracy_by_rule").metrics
-        return replace(scores, metrics=scores.metrics | by_rule if scores.metrics else {})
+        notes = list(scores.notes)
+        if unruled := sum(each.detail.get("by_rule", 0) is None for each in results):
+            notes.append(f"Answers that accuracy_by_rule leaves out, as {_BAD_GOLD}: {unruled:,}.")
+        metrics = scores.metrics | by_rule if scores.metrics else {}
+        return replace(scores, metrics=metrics, notes=notes)
 
     async def _by_rule(self, gold: str, answer: str, ports: Ports) -> Outcome:
         detail = {"answer": answer, "gold": gold}

@@ -129,6 +129,13 @@ async def test_a_judge_hears_only_what_the_rule_rejects_and_must_agree_with_itse
     assert (summary.errors, judge.replies) == ({"the judge gave no verdict": 1}, [])
 
 
+async def test_the_summary_says_when_the_rules_figure_covers_fewer_answers():
+    rows = [{"prompt": gold, "answer": gold, "response": "1"} for gold in ("1", r"\frac{1}{")]
+    summary = await run(Math(dataset=rows, judge=Says("Verdict: no")))
+    assert values(summary) == {"accuracy": 0.5, "accuracy_by_rule": 1}
+    assert any("accuracy_by_rule leaves out" in note for note in summary.notes)
+
+
 def test_a_judge_is_added_to_a_run_later_and_gets_none_of_the_models_options(provider):
     provider.respond = lambda body: "Verdict: yes" if "first_answer" in user_text(body) else "13"
     write_jsonl("rows.jsonl", [{"problem": "Q", "answer": "12"}])
