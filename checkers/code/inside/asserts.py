@@ -4,6 +4,7 @@ import ast
 import builtins
 import marshal
 import random
+import re
 import symtable
 import sys
 from collections.abc import Iterator
@@ -20,12 +21,15 @@ Task = dict[str, Any]
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _NO_TESTS = (*_DEFINITIONS, ast.Import, ast.ImportFrom, ast.Assign, ast.AnnAssign, ast.Return)
 _CANDIDATE = "__candidate__"
+_CAN_FAIL = re.compile(r"\b(?:assert|raise|exit\b|fail\b)")
+_INTERCEPTS = re.compile(r"\bredirect_std\w+\(|\bsys\.std\w+ = |\bpatch(?:\.\w+)?\(")
 
 
 def prepare(task: Task, solution: Solution, tally: Tally, start: str, code: str | None) -> bytes:
     """Compile the tests, and try them on the task's own solution if it has one."""
     try:
-        tree = ast.parse(task["tests"])
+        tree = _Asserting().visit(ast.parse(task["tests"]))
+        source = ast.unparse(tree)
         wanted = _wanted(task["tests"], tree, code, compiled_start(task["start"]))
         names = list(dict.fromkeys(filter(None, [task["function"], *wanted])))
         count = _instrument(tree, names)
@@ -35,6 +39,10 @@ def prepare(task: Task, solution: Solution, tally: Tally, start: str, code: str 
     _import_libraries(tree)
     if not (names and count):
         raise Unsuitable("its tests never call the program")
+    if not _CAN_FAIL.search(task["start"] + source):
+        raise Unsuitable("its tests assert nothing")
+    if code is None and _INTERCEPTS.search(source):  # else its own solution shows whether they work
+        raise Unsuitable("its tests patch the program or capture its output, in another process")
     prepared = marshal.dumps((compiled_start(task["start"]), compiled, names, count))
     if code is not None:
         run(task, solution, tally, start, code, prepared)
@@ -56,6 +64,13 @@ def run(
         raise solution.ended
     if not (solution.last_call or tally.failure):
         raise Unsuitable("its tests never call the program")
+
+
+class _Asserting(ast.NodeTransformer):
+    """A comparison that stands alone is meant as a test, though Python would drop its result."""
+
+    def visit_Expr(self, node: ast.Expr) -> ast.stmt:
+        return ast.Assert(node.value, None) if isinstance(node.value, ast.Compare) else node
 
 
 class _Test:

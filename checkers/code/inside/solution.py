@@ -63,6 +63,8 @@ def compiled_start(start: str) -> CodeType:
 
 def _module(name: str, names: dict[str, Any]) -> dict[str, Any]:
     sys.setrecursionlimit(_DEEPEST_RECURSION)
+    if hasattr(sys, "set_int_max_str_digits"):  # Python has had that limit since 3.10.7
+        sys.set_int_max_str_digits(0)
     module = sys.modules[name] = ModuleType(name)
     vars(module).update(names)
     return vars(module)

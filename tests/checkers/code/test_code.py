@@ -353,6 +353,26 @@ async def test_a_task_without_added_tests_counts_in_the_base_score_as_it_is():
     assert summary.metrics["base_pass@1"].value == 1
 
 
+async def test_tests_that_cannot_tell_right_from_wrong_give_no_score():
+    captured = "with contextlib.redirect_stdout(out := io.StringIO()):\n    add(1, 2)\n"
+    reasons = {
+        "add(1, 2) == 3": "it fails `assert add(1, 2) == 3`",
+        "print(add(1, 2) == 3)": "assert nothing",
+        "def test_it():\n    return add(1, 2) == 3": "assert nothing",
+        f"{captured}assert out.getvalue()": "capture its output",
+    }
+    row = {"prompt": "Add.", "response": "def add(a, b): return 0"}
+    _, results = await graded([row | {"tests": tests} for tests in reasons])
+    assert [result.get("score") for result in results] == [0, None, None, None]
+    for result, reason in zip(results, reasons.values(), strict=True):
+        assert reason in result["detail"]["reason"]
+
+
+async def test_a_program_may_print_a_long_integer():
+    task = {"prompt": "Print.", "tests": {"inputs": [""], "outputs": ["1" + "0" * 5000]}}
+    assert await verdicts(task, ["print(10**5000)"]) == ["passed"]
+
+
 async def test_a_task_is_left_out_whole_if_any_sample_meets_its_fault():
     task = {"id": 0, "tests": ["assert add(1, 2) == 3", "assert add(lambda: 1, 2)"]}
     other = {**FUNCTIONS["MBPP"], "id": 1, "response": RIGHT}
