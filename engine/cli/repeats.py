@@ -12,7 +12,8 @@ from engine.api import options
 from engine.api.benchmark import Benchmark
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.calls.members import resolve_chat
-from engine.cli.sweep import Planned, Sweep
+from engine.cli.planned import Planned
+from engine.cli.sweep import Sweep
 from engine.errors import InputError
 from engine.running.plan import chat_options
 from engine.scheduling.gpus import GpuPool, GpuShare

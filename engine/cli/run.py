@@ -17,12 +17,12 @@ from engine.api import options
 from engine.api.benchmark import Benchmark
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.cli import flags
+from engine.cli.planned import plan_run
 from engine.cli.sections import OWN, RESULTS, in_sections
 from engine.cli.sweep import (
     Settings,
     Sweep,
     SweepSettings,
-    plan_run,
     plan_sweep,
     read_config,
     read_providers,

@@ -24,12 +24,11 @@ from engine.api.options import Count, Natural, Option
 from engine.calls.billing import Budget
 from engine.cli import flags
 from engine.cli.display import show_notices
+from engine.cli.planned import Planned, plan_run
 from engine.cli.session import allow_many_sockets, collect_garbage_rarely
 from engine.cli.sweep import (
-    Planned,
     Settings,
     SweepSettings,
-    plan_run,
     read_config,
     read_providers,
     read_settings,

@@ -12,22 +12,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import anyio
-from msgspec import Struct
 from msgspec.structs import replace
 
 from engine.analysis.suites import read_suite
 from engine.api.chat_benchmark import WAIT_FOR_SERVER
-from engine.api.records import Summary
 from engine.calls.billing import Budget, BudgetReached
 from engine.calls.control import GRACE, Interrupted
 from engine.cli import tables
+from engine.cli.advice import Ended, explain, report_gates, report_unread
 from engine.cli.display import show_notices, show_progress
 from engine.cli.grid import print_suite
+from engine.cli.planned import Planned
 from engine.cli.repeats import in_present_folders
-from engine.cli.sweep import Planned, Sweep
+from engine.cli.sweep import Sweep
 from engine.cli.terminal import print_json, say
 from engine.core import resources_of
-from engine.errors import EngineError, InputError, ItemError, NoResponse, RunStopped, describe
+from engine.errors import EngineError, InputError, ItemError, RunStopped, describe
 from engine.running.forecast import Forecast, forecast
 from engine.running.replies import RepliesUnusable
 from engine.running.run import Group, RunJob
@@ -40,20 +40,6 @@ if TYPE_CHECKING:
     from engine.running.stopping.race import Race
 
 log = logging.getLogger("engine")
-
-_CAP_IN_A_FILE = "In a file of runs, raise `max_tokens` there instead. Each run keeps its folder."
-
-_WITHOUT_RESPONSES = (
-    "What was finished is saved. Finish the run that writes the responses, or leave their prompts "
-    "out of the data set, and then repeat the command."
-)
-
-
-class Ended(Struct):
-    title: str
-    out: Path
-    summary: Summary | None = None
-    stopped: str | None = None
 
 
 class Session:
@@ -223,10 +209,10 @@ def run_sweep(sweep: Sweep, *, alone: bool, as_json: bool, dry: bool, fresh: boo
         session.print_tables(ended)
         if any(re.search(r"\bsimulated/", end.title) for end in ended):
             print("Simulated models are scripts, not language models, and their costs are made up.")
-    has_failed_gate = _report_gates(ended, is_printed=len(ended) == 1 and not as_json)
+    has_failed_gate = report_gates(ended, is_printed=len(ended) == 1 and not as_json)
     if all(not end.stopped and end.summary and end.summary.complete for end in ended):
-        return 3 if _report_unread(ended) else int(has_failed_gate)
-    _explain(ended, found_mistake=session.found_mistake, needs_change=session.needs_change)
+        return 3 if report_unread(ended) else int(has_failed_gate)
+    explain(ended, found_mistake=session.found_mistake, needs_change=session.needs_change)
     if fresh:
         named = "".join(f", and make {run.out} its `out`" for run in sweep.runs if run.is_exact)
         say(f"When you do, leave out --fresh{named}.")
@@ -240,75 +226,11 @@ def _foreseeable(sweep: Sweep) -> Sweep:
     return replace(sweep, runs=runs)
 
 
-def _report_unread(ended: list[Ended]) -> bool:
-    unread = [end for end in ended if end.summary and end.summary.read_nothing]
-    for end in unread:
-        say(f"engine: {end.title}: no reply could be read; `engine show {end.out}` lists them.")
-    return bool(unread)
-
-
-def _report_gates(ended: list[Ended], *, is_printed: bool) -> bool:
-    """Whether any has not passed. As in `compare`, one that is undecided has not.
-
-    The reason goes to stderr, unless the table that `is_printed` has given it already.
-    """
-    has_failed = False
-    for end in ended:
-        decision = end.summary and end.summary.complete and end.summary.decision
-        if decision and decision.rule == "gate" and decision.outcome != "passed":
-            if not is_printed:
-                say(f"engine: {end.title}: {decision.reason}")
-            has_failed = True
-    return has_failed
-
-
 def _print(ended: list[Ended]) -> None:
     if len(ended) > 1:
         tables.print_ranking([(end.title, end.out, end.summary) for end in ended])
     elif summary := ended[0].summary:
         tables.print_summary(ended[0].title, ended[0].out, summary)
-
-
-def _explain(ended: list[Ended], *, found_mistake: bool, needs_change: bool) -> None:
-    for end in ended:
-        prefix = f"engine: {end.title}:" if len(ended) > 1 else "engine:"
-        if end.stopped:
-            say(f"{prefix} stopped: {end.stopped}")
-        for message, count in end.summary.errors.items() if end.summary else ():
-            say(f"{prefix} {count} item(s) failed: {message}")
-    summaries = [end.summary for end in ended if end.summary and not end.summary.complete]
-    refused = sum(summary.refused for summary in summaries)
-    if refused and not any(end.stopped for end in ended):
-        is_all = all(each.refused == each.counts.error + each.counts.not_run for each in summaries)
-        _explain_refusals(refused, summaries, is_all=is_all)
-        if is_all:
-            return
-    if not any(end.stopped for end in ended) and all(map(_lacks_only_responses, summaries)):
-        say(_WITHOUT_RESPONSES)
-        return
-    advice = (
-        "Correct the mistake, then repeat the command"
-        if found_mistake
-        else "Make that change to the command"
-        if needs_change
-        else "Repeat the same command"
-    )
-    if len(ended) > 1 and any("--max-tokens" in (end.stopped or "") for end in ended):
-        say(_CAP_IN_A_FILE)
-    say(f"What was finished is saved. {advice} to go on.")
-
-
-def _lacks_only_responses(summary: Summary) -> bool:
-    return bool(summary.errors) and all(map(NoResponse.is_in, summary.errors))
-
-
-def _explain_refusals(refused: int, summaries: list[Summary], *, is_all: bool) -> None:
-    can_finish = all(summary.refused < summary.counts.planned for summary in summaries)
-    say(
-        f"The server will refuse {refused:,} item(s) again, unless they or its limits change."
-        + is_all * " What was finished is saved."
-        + can_finish * " To finish with those as errors, add --accept-refused."
-    )
 
 
 def collect_garbage_rarely() -> None:

@@ -61,11 +61,8 @@ class Suite:
         baseline = None
         if (writer := kind.command_line.answers_from) and "answers" not in table:
             baseline = str(table.pop("baseline", self.models[0]))
-            yield Cell(
-                baseline,
-                self._answers_of(baseline, writer, table | _with_underscores(varied)),
-                None,
-            )
+            asked = table | _with_underscores(varied)
+            yield Cell(baseline, self._answers_of(baseline, writer, asked), None)
         for model in self.models:
             if model == baseline:
                 self.baselines.append(Place(model, name))

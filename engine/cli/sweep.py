@@ -1,7 +1,5 @@
 """`engine.toml`: runs, their matrices, providers and limits."""
 
-import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import product
 from pathlib import Path
@@ -19,17 +17,14 @@ from engine.api.extra_body import read_extra_body
 from engine.api.models import Provider
 from engine.api.options import Count, Option, Positive
 from engine.calls.prices import Price
+from engine.cli.planned import RUNS, Planned, beside, in_own_folders, placed, plan_run
 from engine.cli.suite import Suite
 from engine.core import Engine
-from engine.digests import digest
 from engine.errors import InputError
 from engine.files import read_toml
 from engine.running.resources import CONTAINERS
-from engine.storage import upgrade
-from engine.storage.folder import is_run, read_manifest
-from engine.storage.suite import Layout, Place
+from engine.storage.suite import Layout
 
-_RUNS = Path("runs")
 _MOST_RUNS = 1000
 _LONGEST_VALUE = 40
 _OF_A_RUN = ("benchmark", "out", "matrix")
@@ -76,22 +71,6 @@ class _ProviderKeys(Struct, kw_only=True):
     extra_body: str | dict[str, Any] | None = None
 
 
-class Planned(Struct, frozen=True):
-    title: str
-    benchmark: Benchmark
-    out: Path
-    race: int | None = None
-    """The number of the [[run]] whose cells race each other, if this is one of them."""
-    is_named: bool = False
-    """The user chose its folder, or the one that holds those of its matrix."""
-    is_exact: bool = False
-    """The user chose this very folder."""
-    place: Place | None = None
-    """Where it stands in a suite's grid."""
-    rival: "Planned | None" = None
-    """The run whose answers it plays against, and which must therefore end first."""
-
-
 class Sweep(Struct, frozen=True):
     runs: list[Planned]
     settings: SweepSettings
@@ -134,7 +113,7 @@ def plan_sweep(
                 runs += _runs_of(table, number, for_runs, root)
         except InputError as error:
             raise InputError(f"[[run]] number {number}: {error}") from None
-    runs, providers = _in_own_folders(runs), read_providers(tables)
+    runs, providers = in_own_folders(runs), read_providers(tables)
     if not suite:
         return Sweep(runs, settings, providers)
     return Sweep(_in_turn(suite, runs), settings, providers, layout=suite.layout(file))
@@ -170,63 +149,6 @@ def refuse_taken_names(kind: type[Benchmark]) -> None:
         raise options.collision(kind, name)
 
 
-def plan_run(
-    name: str,
-    benchmark: Benchmark,
-    out: Path | None,
-    root: Path | None = None,
-    cell: Mapping[str, Any] | None = None,
-) -> Planned:
-    """A `cell` of a matrix gets a title and a folder that differ from those of the others."""
-    name, kind = name.rpartition(".py:")[2], type(benchmark)
-    recorded, declared = options.recorded(benchmark), options.fields(kind)
-    models = recorded.get("model") or []
-    base = " ".join([name, *([models] if isinstance(models, str) else models)])
-    varied = {options.spellings(kind)[key.replace("-", "_")]: key for key in cell or ()}
-    # What may change in a folder does not name it, unless that is how the cells differ.
-    naming = {
-        key: _relative_to_project(recorded[key])
-        for key, field in declared.items()
-        if field.option.role in ("identity", "input") or key in varied
-    }
-    values = (f"{varied[key]}={naming[key]}" for key in varied if key != "model")
-    title = " ".join([base, *values])
-    if out and not cell:
-        folder = out
-    elif out:
-        folder = _or_earlier(out / _slug(title.partition(" ")[2], cell), benchmark, naming)
-    else:
-        # Only what differs from the defaults, so that a new option renames nothing.
-        chosen = {k: v for k, v in naming.items() if getattr(benchmark, k) != declared[k].default}
-        folder = (not root and benchmark.default_folder()) or _or_earlier(
-            (root or _RUNS) / _slug(base, chosen), benchmark, naming
-        )
-    # The score of a run with a responder is that model's, so the title names it.
-    for key, field in declared.items():
-        if field.option.is_subject and isinstance(recorded[key], str) and key not in varied:
-            title += f" {key}={recorded[key]}"
-    return Planned(title, benchmark, folder, is_named=bool(out), is_exact=folder == out)
-
-
-def _or_earlier(folder: Path, benchmark: Benchmark, naming: Mapping[str, Any]) -> Path:
-    if folder.exists():
-        return folder
-    name, cap = (
-        plugins.name_of("benchmarks", type(benchmark)),
-        getattr(benchmark, "max_tokens", None),
-    )
-    return upgrade.earlier_folder(folder, name, naming, cap) or folder
-
-
-def _relative_to_project(recorded: object) -> object:
-    """Make paths relative, so that a moved project finds its runs and does not pay again."""
-    if isinstance(recorded, list):
-        return list(map(_relative_to_project, recorded))
-    if not isinstance(recorded, str):
-        return recorded
-    return recorded.removeprefix(f"{Path.cwd()}/").rstrip("/")
-
-
 def _tables(runs: object) -> list[dict[str, Any]]:
     if not (isinstance(runs, list) and runs and all(isinstance(run, dict) for run in runs)):
         raise InputError("there must be at least one run, each under a line [[run]]")
@@ -256,18 +178,9 @@ def _columns_of(
         for cell in suite.column(table, varied):
             (run,) = _cells({**cell.table, **answers}, overrides, root)
             if cell.place:
-                yield _placed(run, cell.place, rival)
+                yield placed(run, cell.place, rival)
             else:
                 rival, answers = run, {"answers": {cell.model: str(run.out)}}
-
-
-def _placed(run: Planned, place: Place, rival: Planned | None) -> Planned:
-    """A judge's folder is named for the model under test, and not for the judge."""
-    out = run.out
-    if not run.is_named and getattr(run.benchmark, "model", None) != place.model:
-        out = out.with_name(_slug(f"{run.title.partition(' ')[0]} {place.model}", out.name))
-    title = f"{place.model} on {place.name}"
-    return replace(run, title=title, out=out, place=place, rival=rival)
 
 
 def _in_turn(suite: Suite, runs: list[Planned]) -> list[Planned]:
@@ -281,7 +194,7 @@ def _in_turn(suite: Suite, runs: list[Planned]) -> list[Planned]:
         if (rival := run.rival) and run.place:
             rival = replace(rival, place=baselines.get(run.place.name))
             if by_folder.get(rival.out, rival).benchmark != rival.benchmark:
-                rival = _beside(rival, run.place.name)
+                rival = beside(rival, run.place.name)
             if by_folder.setdefault(rival.out, rival) is rival:
                 rivals.append(rival)
         cells.append(replace(run, rival=rival))
@@ -302,7 +215,7 @@ def _cells(
     applicable = {key: value for key, value in overrides.items() if key in options.fields(kind)}
     folder = Path(out).expanduser() if out else None
     if root and folder:
-        folder = root / (folder.relative_to(_RUNS) if _RUNS in folder.parents else folder.name)
+        folder = root / (folder.relative_to(RUNS) if RUNS in folder.parents else folder.name)
     matrix = table.get("matrix", {})
     for cell in _combinations(matrix):
         benchmark = options.build(
@@ -329,32 +242,3 @@ def _combinations(matrix: object) -> Iterator[dict[str, Any]]:
         if count == _MOST_RUNS:
             raise InputError(f"the matrix has more than {_MOST_RUNS} runs")
         yield dict(zip(matrix, values, strict=True))
-
-
-def _slug(title: str, identity: object) -> str:
-    """A folder's name: readable, safe whatever the title holds, and distinct."""
-    words = re.sub(r"[^A-Za-z0-9.=_]+", "-", title)[:80].strip("-.")
-    return f"{words}-{digest(identity)[:8]}"
-
-
-def _apart(run: Planned) -> Planned:
-    """The folder that they would share stays with the run that is in it already."""
-    scoring = options.recorded(run.benchmark, "scoring")
-    if is_run(run.out) and scoring.items() <= read_manifest(run.out).options.items():
-        return run
-    return _beside(run, scoring)
-
-
-def _beside(run: Planned, difference: object) -> Planned:
-    return replace(run, out=run.out.with_name(f"{run.out.name}-{digest(difference)[:4]}"))
-
-
-def _in_own_folders(runs: list[Planned]) -> list[Planned]:
-    """Runs that differ only in options which name no folder, such as the token limit, get more."""
-    sharing = Counter(run.out for run in runs if not run.is_named)
-    runs = [_apart(run) if sharing[run.out] > 1 else run for run in runs]
-    seen: dict[Path, Planned] = {}
-    for run in runs:
-        if (other := seen.setdefault(run.out.resolve(), run)) is not run:
-            raise InputError(f"`{other.title}` and `{run.title}` would share {run.out}; set `out`")
-    return runs

@@ -11,7 +11,7 @@ import pytest
 from checkers import Judge, RewardBenchGen
 from engine import RewardFunction
 from engine.cli.main import main
-from engine.cli.sweep import plan_run
+from engine.cli.planned import plan_run
 from engine.storage import upgrade
 from tests.engine.analysis.test_report import viewing
 from tests.support import read_jsonl, write_jsonl
