@@ -19,6 +19,7 @@ from checkers.judging.answering import AnsweringPanel
 from checkers.judging.pair_template import PairTemplate
 from checkers.judging.panel import Ballot, ask_until_majority, why_undecided
 from checkers.judging.template import system_message
+from checkers.options import Split, Verbatim
 from checkers.responses import turns
 from checkers.responses.source import TO_BE_WRITTEN, Responses
 from engine.api.benchmark import STOPPING_OPTIONS, Needs, Weighting
@@ -75,8 +76,8 @@ class Arena(AnsweringPanel, kw_only=True, frozen=True):
         str | PathLike[str] | None,
         Option("The judge's system message, or its file.", "input", written=str | None),
     ] = None
-    verbatim: Annotated[bool, Option("Do not add how to write the verdict to the prompt.")] = False
-    split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
+    verbatim: Verbatim = False
+    split: Split = None
 
     command_line = replace(
         AnsweringPanel.command_line,

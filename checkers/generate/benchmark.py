@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from os import PathLike
 from typing import Annotated, Any
 
 from msgspec import Struct
@@ -11,6 +10,7 @@ from msgspec.structs import replace
 
 from checkers.conversations.columns import HISTORY_COLUMNS, PROMPT_COLUMNS
 from checkers.judging.template import text_or_file
+from checkers.options import Split, SystemMessage
 from checkers.responses.prompts import (
     ID_COLUMNS,
     LATER,
@@ -54,16 +54,13 @@ class Generate(ChatBenchmark, kw_only=True, frozen=True):
     Example: engine run generate --model openai/gpt-6-sol --dataset prompts.jsonl --out runs/answers
     """
 
-    system: Annotated[
-        str | PathLike[str] | None,
-        Option("A system message, or its file.", "input", written=str | None),
-    ] = None
+    system: SystemMessage = None
     samples: Annotated[Count, Option("Answers to each prompt.", "operation")] = 1
     fixed_temperature: Annotated[
         bool,
         Option("Ask at temperature 0, or at 1 for several samples.", "input"),
     ] = False
-    split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
+    split: Split = None
 
     command_line = CommandLine(without=(*STOPPING_OPTIONS, "n_containers"))
 

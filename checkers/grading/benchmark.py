@@ -23,6 +23,7 @@ from checkers.grading.rows import (
     Ungradable,
     values_in,
 )
+from checkers.options import SavedResponses, Split, SystemMessage
 from checkers.responses.prompts import ID_COLUMNS, name_in, text_in
 from checkers.responses.source import TO_BE_WRITTEN, Responses
 from engine.api.benchmark import CommandLine, Needs, Weighting
@@ -32,7 +33,7 @@ from engine.api.models import Completion, Message
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
 from engine.api.records import Item, Outcome, Result, Scores
-from engine.datasets.rows import Data, Dataset, Row, as_json_values
+from engine.datasets.rows import Data, Row, as_json_values
 from engine.datasets.sources import is_run_folder
 from engine.digests import digest
 from engine.errors import InputError
@@ -55,15 +56,7 @@ class Grader(ChatBenchmark, Generic[G], kw_only=True, frozen=True):
     reward. One that is missing, or that the grader fails on, is an `error` and has no score.
     """
 
-    responses: Annotated[
-        Dataset | None,
-        Option(
-            "Saved responses, or a run's folder, to join to the rows.",
-            "input",
-            written=str | None,
-            value_name="DATA",
-        ),
-    ] = None
+    responses: SavedResponses = None
     samples: Annotated[Count, Option("Responses to generate for each prompt.", "operation")] = 1
     pass_k: Annotated[
         Count | Sequence[Count],
@@ -73,11 +66,8 @@ class Grader(ChatBenchmark, Generic[G], kw_only=True, frozen=True):
         str | PathLike[str] | None,
         Option("A Jinja template, or its file, to ask with.", "input", written=str | None),
     ] = None
-    system: Annotated[
-        str | PathLike[str] | None,
-        Option("A system message, or its file.", "input", written=str | None),
-    ] = None
-    split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
+    system: SystemMessage = None
+    split: Split = None
 
     command_line = CommandLine(without=("n_containers",))
 

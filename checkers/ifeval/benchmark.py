@@ -3,10 +3,9 @@
 import logging
 import pkgutil
 from collections import defaultdict
-from collections.abc import AsyncIterator, Collection, Iterable, Mapping, Sized
+from collections.abc import AsyncIterator, Collection, Iterable, Mapping
 from functools import cached_property
 from itertools import zip_longest
-from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -34,7 +33,7 @@ from engine.api.descriptions import Answered, Description
 from engine.api.options import Count, Option
 from engine.api.ports import Ports
 from engine.api.records import Item, Outcome, Result, Scores
-from engine.datasets.rows import Data, Dataset
+from engine.datasets.rows import Data, Dataset, can_be_read_twice
 from engine.errors import InputError, describe
 from engine.files import check_writable
 
@@ -117,9 +116,8 @@ class IFEval(ChatBenchmark, kw_only=True, frozen=True):
         # At a temperature of 0, every sample would be the same.
         temperature = float(self.samples > 1) if self.members else None
         # A trainer's rows may be in any language, and one of them must not stop the training.
-        assumes_english = not (self.language or self.registry) and isinstance(
-            self.dataset, PathLike | Sized
-        )
+        is_own_set = self.dataset is not None and can_be_read_twice(self.dataset)
+        assumes_english = is_own_set and not (self.language or self.registry)
         async for prompt, responses in self._responses.of(self._prompts, data, self.dataset):
             if assumes_english and prompts.is_cyrillic(prompt.example.prompt):
                 raise prompt.row.error("the prompt is in Cyrillic: give --language ru, or en")

@@ -14,6 +14,7 @@ from checkers.judge.rubric import Rubric
 from checkers.judging.answering import AnsweringPanel
 from checkers.judging.panel import ask_until_settled, why_undecided
 from checkers.judging.verdicts import Scale
+from checkers.options import SavedResponses, Split, SystemMessage, Verbatim
 from checkers.responses import turns
 from checkers.responses.layouts import Response
 from checkers.responses.source import TO_BE_WRITTEN, Responses
@@ -44,10 +45,7 @@ class Judge(AnsweringPanel, kw_only=True, frozen=True):
         str | PathLike[str] | None,
         Option("A Jinja template, or its file.", "input", written=str | None),
     ] = None
-    system: Annotated[
-        str | PathLike[str] | None,
-        Option("A system message, or its file.", "input", written=str | None),
-    ] = None
+    system: SystemMessage = None
     choices: Annotated[
         Sequence[str] | None,
         Option(
@@ -86,16 +84,8 @@ class Judge(AnsweringPanel, kw_only=True, frozen=True):
             written=str | list[str] | dict[str, float] | None,
         ),
     ] = None
-    verbatim: Annotated[bool, Option("Do not add how to write the verdict to the prompt.")] = False
-    responses: Annotated[
-        Dataset | None,
-        Option(
-            "Saved responses, or a run's folder, to join to the rows.",
-            "input",
-            written=str | None,
-            value_name="DATA",
-        ),
-    ] = None
+    verbatim: Verbatim = False
+    responses: SavedResponses = None
     label: Annotated[
         str | None,
         Option(
@@ -116,7 +106,7 @@ class Judge(AnsweringPanel, kw_only=True, frozen=True):
     draw: Annotated[
         Count | None, Option("Write N random rows to be labelled, for --labels.", "operation")
     ] = None
-    split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
+    split: Split = None
 
     def needs(self) -> Needs:
         if not (self.template or self.checklist):

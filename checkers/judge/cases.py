@@ -1,6 +1,6 @@
 """Turns a judge's rows into items: with their responses, criteria and labels."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence, Sized
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -29,7 +29,15 @@ from checkers.responses.source import TO_BE_WRITTEN, Responses
 from checkers.responses.turns import exchanges
 from engine.api.models import Message
 from engine.api.records import Item
-from engine.datasets.rows import Data, Dataset, Row, as_json_values, fields_present, is_null
+from engine.datasets.rows import (
+    Data,
+    Dataset,
+    Row,
+    as_json_values,
+    can_be_read_twice,
+    fields_present,
+    is_null,
+)
 from engine.datasets.sources import is_run_folder
 from engine.digests import digest
 from engine.errors import InputError
@@ -234,7 +242,7 @@ class CaseReader:
             self._has_few_labels, self._label_file = True, labels.LabelFile()
             rows = Data().rows(file, dict[str, Any], columns=("id", sources.label_column))
             await self._label_file.read(rows, sources.label_column, kind)
-        elif sources.label and isinstance(sources.dataset, PathLike | Sized):
+        elif sources.label and can_be_read_twice(sources.dataset):
             rows = self._rows(self._data.aside())
             self._has_few_labels = await labels.are_some_missing(rows, sources.label, sources.limit)
 

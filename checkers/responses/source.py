@@ -1,9 +1,8 @@
 """Gives each prompt its responses, and each response's answer without its reasoning."""
 
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence, Sized
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import closing
-from os import PathLike
 from typing import Any, TypeVar
 
 from checkers.conversations.messages import as_text
@@ -15,7 +14,7 @@ from engine.api import reasoning
 from engine.api.chat_benchmark import ChatBenchmark
 from engine.api.models import Completion, Message, saved_reply
 from engine.api.ports import Ports
-from engine.datasets.rows import Data, Dataset
+from engine.datasets.rows import Data, Dataset, can_be_read_twice
 from engine.errors import InputError, ItemError, NoResponse
 
 P = TypeVar("P", bound=Prompt)
@@ -69,8 +68,7 @@ class Responses:
                 yield prompt, to_write if self._model else prompt.own_responses()
             return
         # Which prompt a response answers can be known only once all the prompts are.
-        can_be_read_twice = isinstance(dataset, PathLike | Sized | None)
-        held = None if can_be_read_twice else [prompt async for prompt in read(data)]
+        held = None if can_be_read_twice(dataset) else [prompt async for prompt in read(data)]
         with closing(Join()) as join:
             number = 0
             async for prompt in _replayed(held) if held else read(data.aside()):

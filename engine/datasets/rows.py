@@ -13,6 +13,7 @@ from collections.abc import (
     Iterable,
     Iterator,
     Mapping,
+    Sized,
 )
 from contextlib import closing
 from functools import partial
@@ -45,6 +46,11 @@ _WHOLE_NUMBER = re.compile(r"(-?\d+)\.0")
 _FIELDS = msgspec.json.Decoder(dict)
 _ROWS_PER_HOP = 1024
 _TEXT_PER_HOP = 2**18  # so that rows are used before they leave the processor's cache
+
+
+def can_be_read_twice(value: object) -> bool:
+    """False for a stream of rows, such as a generator, which reading uses up."""
+    return isinstance(value, Sized) or not isinstance(value, Iterable | AsyncIterable)
 
 
 class Row(Struct, Generic[T]):

@@ -3,16 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import (
-    AsyncIterable,
-    AsyncIterator,
-    Callable,
-    Hashable,
-    Iterable,
-    Mapping,
-    Sequence,
-    Sized,
-)
+from collections.abc import AsyncIterator, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any
@@ -28,6 +19,7 @@ from engine.api.sandbox import Sandbox, SandboxSpec
 from engine.calls.billing import Budget, EarlierCosts
 from engine.calls.members import Member, resolve_chat, resolve_reward
 from engine.calls.served import served_weights
+from engine.datasets.rows import can_be_read_twice
 from engine.digests import digest
 from engine.running.provenance import code_digest, files_digest
 from engine.running.resources import Resources
@@ -79,10 +71,7 @@ class Plan(Struct, frozen=True, kw_only=True):
     @property
     def can_be_read_twice(self) -> bool:
         values = (getattr(self.benchmark, name) for name in self.benchmark.__struct_fields__)
-        return not any(
-            isinstance(value, Iterable | AsyncIterable) and not isinstance(value, Sized)
-            for value in values
-        )
+        return all(map(can_be_read_twice, values))
 
     @property
     def is_reward_served(self) -> bool:

@@ -13,6 +13,7 @@ from checkers.judging.descriptions import describe_candidates
 from checkers.judging.panel import Panel
 from checkers.judging.prompts import GENERAL, Modifier, OwnPrompts, Prompts
 from checkers.judging.routing import PanelMember, judge_for, modifier_of
+from checkers.options import Split
 from checkers.rewardbench.data.pairs import PRIOR_SETS, C
 from checkers.rewardbench.judging.outcomes import is_tie, rank, rate
 from checkers.rewardbench.publishing import delivery
@@ -76,7 +77,7 @@ def comparability(obstacles: list[str]) -> str:
 
 
 class GenerativeRewardBench(Panel, kw_only=True, frozen=True):
-    split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
+    split: Split = None
     score_w_ratings: Annotated[bool, Option("Rate each answer alone, from 1 to 10.")] = False
     orders: Annotated[
         Literal["one", "all"], Option("Show the answers in one seeded order, or in all.")

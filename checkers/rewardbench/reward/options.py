@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 
 from checkers.judging.descriptions import describe_candidates
+from checkers.options import Split
 from checkers.rewardbench.publishing import delivery
 from engine.api.benchmark import Benchmark, CommandLine, Needs
 from engine.api.chat_benchmark import WAITING
@@ -71,7 +72,7 @@ class RewardBenchmark(Benchmark, kw_only=True, frozen=True):
     ] = None
     revision: Annotated[str | None, Option("The model's branch, tag or commit.")] = None
     tokenizer: Annotated[str | None, Option("Another model's tokenizer.")] = None
-    split: Annotated[str | None, Option("One split of a Hub set.", "input")] = None
+    split: Split = None
 
     chat_template: Annotated[
         str | None, Option("A named template, such as tulu, for a tokenizer that has none.")
