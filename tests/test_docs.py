@@ -281,3 +281,21 @@ def test_the_readme_links_to_every_page():
 def test_the_benchmark_on_the_page_about_extending_runs(project, start):
     Reader(start, ROOT / "docs/extending.md").follow()
     assert Path("runs/sums/replies/0/reply.txt").exists()
+
+
+def test_the_benchmark_with_containers_on_that_page_runs(project, provider, start):
+    [code] = [each for each in blocks(ROOT / "docs/extending.md", "python") if "Scripts" in each]
+    Path("scripts.py").write_text(code)
+    rows = [
+        {"id": "../a", "prompt": "echo 1", "expected": "1", "topic": "right"},
+        {"id": 7, "prompt": "echo 2", "expected": "1", "topic": None},
+    ]
+    Path("rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    provider.respond = lambda body: body["messages"][-1]["content"]
+    flags = f"--model openai/m --dataset rows.jsonl --image {image('BASE')} --out run"
+    succeed(start(f"engine run scripts.py:Scripts {flags}"))
+    subsets = json.loads(Path("run/summary.json").read_text())["subsets"]
+    assert {name: each["value"] for name, each in subsets.items()} == {"right": 1, "other": 0}
+    assert Path("run/logs/7/out.txt").read_text() == "2\n"
+    rescoring = start("engine rescore run --code scripts.py:Scripts")
+    assert (rescoring.wait(), "repeat the run's command" in rescoring.shown) == (2, True)

@@ -114,4 +114,5 @@ def _answer(ranking: Sequence[_Standing]) -> str:
         controlled = f"it is not first, and {listed(rivals)} may be"
     else:
         controlled = f"it has no clear lead over {listed(rivals)}"
-    return f"{leader.model} wins most, {lead}. With style controlled, {controlled}."
+    wins = "most" if len(others) > 1 else f"more than {others[0].model}"
+    return f"{leader.model} wins {wins}, {lead}. With style controlled, {controlled}."

@@ -178,7 +178,7 @@ def _in_our_layout(fields: Fields, data: Data) -> tuple[str | None, Fields]:
     if "response" in fields:
         return None, fields
     if isinstance(choices := fields.get("choices"), list) and "question_id" in fields:
-        return "Arena-Hard's answers", {
+        return "MT-Bench's or Arena-Hard's answers", {
             **fields,
             "responses": [answers_in(choice["turns"]) for choice in choices],
         }

@@ -147,15 +147,21 @@ def _change(grid: Grid, run: Column, figure: Estimate, since: str, other: Column
 def _answers(layout: Layout, trends: Sequence[Trend]) -> Iterator[str]:
     """What the last model has changed."""
     model, cells = layout.models[-1], {trend.name: trend.cells[-1] for trend in trends}
-    findings = {name: cell.change.finding for name, cell in cells.items() if cell.change}
+    changes = {name: cell.change for name, cell in cells.items() if cell.change}
+    for other in reversed(layout.models):
+        if findings := {name: c.finding for name, c in changes.items() if c.since == other}:
+            against = "the model before it" if other == layout.models[-2] else other
+            yield f"Against {against}, {model} {_in_words(findings)}."
+    if lacking := [n for n, cell in cells.items() if cell.state not in ("", "baseline")]:
+        yield f"{model} has no score on {listed(lacking, len(lacking))}."
+
+
+def _in_words(findings: Mapping[str, Finding]) -> str:
     parts = [
         f"{finding} on {listed(names, len(names))}"
         for finding in ("better", "worse")
         if (names := [name for name in findings if findings[name] == finding])
     ]
     if parts:
-        yield f"Against the model before it, {model} is {', and '.join(parts)}."
-    elif findings:
-        yield f"Against the model before it, {model} shows no real change."
-    if lacking := [n for n, cell in cells.items() if cell.state not in ("", "baseline")]:
-        yield f"{model} has no score on {listed(lacking, len(lacking))}."
+        return f"is {', and '.join(parts)}"
+    return f"shows no real change on {listed([*findings], len(findings))}"

@@ -26,7 +26,7 @@ def print_suite(suite: Suite, summaries: Sequence[Summary]) -> None:
     print("", *map(plain, [*suite.answers, *notes]), total_cost(summaries), sep="\n")
     if saved := [each for each in summaries if each.reused == each.counts.planned]:
         paid = dollars(sum(each.usage.cost or 0 for each in saved))
-        print(f"Of that, {paid} was paid earlier, for the {len(saved):,} run(s) that were saved.")
+        print(f"Of that, {paid} is for the {len(saved):,} run(s) that had already finished.")
     print(f"Scores are out of 100. {_LEGEND}")
 
 

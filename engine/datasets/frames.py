@@ -20,9 +20,12 @@ class Frame:
         return len(self._table)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        if _is_data_set(self._table):  # it may be a shuffled part of a table that is on disk
-            return _rows_in(self._table.with_format("arrow").iter(_ROWS_PER_BATCH))
-        return _rows_in(self._table.to_batches(_ROWS_PER_BATCH))
+        if not _is_data_set(self._table):
+            return _rows_in(self._table.to_batches(_ROWS_PER_BATCH))
+        if self._table.format["type"] == "custom":  # its table lacks what `with_transform` does
+            return map(dict, self._table)
+        # It may be a shuffled part of a table that is on disk.
+        return _rows_in(self._table.with_format("arrow").iter(_ROWS_PER_BATCH))
 
 
 def is_frame(value: object) -> bool:

@@ -160,7 +160,10 @@ class Data:
             return self._stored_rows(location, kind, rename)
         dataset = as_rows(dataset)
         if isinstance(dataset, Mapping) or not isinstance(dataset, Iterable | AsyncIterable):
-            raise InputError("a data set is a path, a Hub id, a frame or an iterable of rows")
+            raise InputError(
+                "a data set is a path, a Hub id, a frame or an iterable of rows, "
+                f"not {type(dataset).__name__}"
+            )
         return self._given_rows(dataset, kind, rename)
 
     async def _stored_rows(
@@ -283,10 +286,27 @@ def _convert(fields: object, kind: type[T], origin: str, *, strict: bool) -> T:
     try:
         return msgspec.convert(fields, kind, strict=strict)
     except msgspec.ValidationError as error:
-        present = fields_present(fields) if isinstance(fields, Mapping) else ""
-        raise InputError(f"{origin}: {error}{present}") from None
+        if not isinstance(fields, Mapping):
+            raise InputError(f"{origin}: {error}") from None
+        if gaps := _gaps_in(fields, kind, strict=strict):
+            given = {name: value for name, value in fields.items() if name not in gaps}
+            return _convert(given, kind, origin, strict=strict)
+        raise InputError(f"{origin}: {error}{fields_present(fields)}") from None
     except UnicodeError:
         raise not_utf8(origin) from None
+
+
+def _gaps_in(fields: Mapping[str, Any], kind: type, *, strict: bool) -> set[str]:
+    """The optional fields that stand for no value, as a table cannot leave one out of a row."""
+    gaps = set()
+    for field in msgspec.structs.fields(kind) if _fields_of(kind) else ():
+        value = fields.get(field.encode_name, msgspec.UNSET)
+        if not field.required and (is_null(value) or (not strict and value == "")):
+            try:
+                msgspec.convert(value, field.type, strict=strict)
+            except msgspec.ValidationError:
+                gaps.add(field.encode_name)
+    return gaps
 
 
 def as_json_values(fields: Mapping[str, Any]) -> dict[str, Any]:

@@ -38,6 +38,8 @@ _FEWEST_BYTES_PER_TOKEN = 2
 _MOST_CALLS_READ = 10_000
 USUAL_REPLY, USUAL_THOUGHTFUL_REPLY = 200, 1000
 """The tokens assumed where no earlier reply shows more; the second, with a reasoning effort."""
+_STAND_IN = Completion("?")
+"""Not blank, as that would end a conversation whose later turns must be counted too."""
 
 
 class Forecast(Struct):
@@ -90,7 +92,7 @@ class _Counter:
             most = Usage(size // _FEWEST_BYTES_PER_TOKEN, max(cap or 0, likely.output_tokens))
             one.cost_high = price.of(most) if price and cap else None
         self.total += one
-        return record(Completion(""))  # so that another run of the sweep does not count it too
+        return record(_STAND_IN)  # so that another run of the sweep does not count it too
 
 
 def _usual_reply(request: ChatRequest) -> int:
@@ -150,7 +152,7 @@ async def forecast(benchmark: Benchmark, resources: Resources, out: Path, group:
                 if counters:
                     yield entry
 
-        # Empty replies may well trip a benchmark up, which says nothing of a real run.
+        # Such replies may well trip a benchmark up, which says nothing of a real run.
         backend = partial(open_offline, senders=counters, reward=_Zero(), quiet=True)
         await evaluate_all(context, backend, counted(), lambda _: None)
     if control.cause:

@@ -207,7 +207,10 @@ def _plan_to_rescore(path: Path, resources: Resources, code: Sequence[str]) -> P
         advice = f"if it has moved, repeat the run's command with its new path and --out {path}"
         raise InputError(f"{error}; {advice}, and then rescore") from None
     if plan.needs.sandbox:
-        raise InputError(f"{path} ran tests in containers, and has no replies to score again")
+        raise InputError(
+            f"{path} was graded in containers, which rescoring does not start; "
+            "repeat the run's command, which pays for no saved reply again"
+        )
     manifest.made_by = made_by(plan.benchmark, manifest.weights)
     manifest.resume_from(earlier, path)
     return plan

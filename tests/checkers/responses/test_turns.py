@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 import anyio
@@ -176,3 +177,19 @@ async def test_mt_benchs_own_files_are_judged(shared_data):
     )
     assert summary.counts.scored == 160
     assert json.loads(Path("arena/summary.json").read_text())["subsets"]["turn_2/a"]["value"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("words", "requests"),
+    [
+        ("generate", 5),
+        ("judge --generate simulated/small --template {{prompt}}{{response}} --scale 1 9", 5 + 5),
+        ("arena --generate simulated/small --answers other.jsonl", 5 + 2 * 5),
+    ],
+)
+def test_a_dry_run_counts_every_turn(capsys, words, requests):
+    write_jsonl("rows.jsonl", ROWS)
+    saved("other", ["a", "b", "c"], ["a", "b"])
+    flags = ["--model", "simulated/large", "--dataset", "rows.jsonl", "--dry-run"]
+    assert main(["run", *words.split(), *flags]) == 0
+    assert re.split(r"  +", capsys.readouterr().out.splitlines()[1])[2] == str(requests)

@@ -375,7 +375,7 @@ async def test_an_arenas_lead_is_not_called_real_without_a_word_on_style(page, p
     await Engine().run(arena, "arena")
     await open_report(page, "arena")
     await expect(page.locator("#best .answer")).to_have_text(
-        "padded wins most, and its lead is real. "
+        "padded wins more than terse, and its lead is real. "
         "With style controlled, it has no clear lead over terse."
     )
     await expect(page.locator("#best")).to_contain_text("cannot tell style from substance")

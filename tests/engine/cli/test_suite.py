@@ -1,7 +1,9 @@
 """`[suite]`: every run for every model, and the grid that it ends in."""
 
+import io
 import json
 import re
+import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -101,7 +103,8 @@ def test_tomorrows_checkpoint_pays_for_itself_alone(suite, provider):
 
 @pytest.mark.parametrize(("model", "status"), [("broken", 3), ("simulated/none", 2)])
 def test_a_failing_model_stops_no_other_and_is_passed_over(suite, model, status):
-    *_, failed, last = grid(suite("weak", model, "strong", status=status))
+    *_, failed, last = grid(printed := suite("weak", model, "strong", status=status))
+    assert "Against lab/weak, lab/strong is better on sums and judge." in printed.out
     assert failed[1:] == ["stopped" if status == 3 else "failed"] * 2
     assert last == ["lab/strong", "95.0 +", "95.0 +"]
     assert [value for *_, value in scores()] == [0.25, 0.25, None, None, 0.95, 0.95]
@@ -214,7 +217,7 @@ def test_one_columns_limit_does_not_cut_the_baseline_of_another(suite, other):
     rows = 'dataset = "sums.jsonl"' * ("dataset" not in other)
     columns = f'{ARENA}{other}\n{rows}\nname = "few"\nlimit = 5'
     assert grid(suite("weak", "strong", columns=columns))[-1][:2] == ["lab/strong", "85.0 +"]
-    assert "for the 4 run(s) that were saved" in suite("weak", "strong", columns=columns).out
+    assert "4 run(s) that had already finished" in suite("weak", "strong", columns=columns).out
 
 
 def test_a_baseline_is_asked_as_its_challengers_are_however_a_key_is_spelt(suite, provider):
@@ -232,3 +235,9 @@ def test_a_baselines_failed_answer_holds_back_only_its_own_games(suite, provider
     provider.respond = respond
     assert grid(suite("weak", "strong", columns=ARENA))[-1] == ["lab/strong", "85.0 +"]
     assert len(provider.bodies) <= 4
+
+
+def test_a_name_that_the_terminal_cannot_show_does_not_lose_the_grid(suite, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    suite("weak", columns=COLUMNS.replace('"sums"', r'"caf\u00e9"'))
+    assert rb"caf\xe9" in printed.getvalue()

@@ -21,6 +21,9 @@ FRAMES = {
     "polars": lambda: pl.DataFrame(ROWS),
     "arrow": lambda: pa.Table.from_pylist(ROWS),
     "a stream": lambda: pa.Table.from_pylist(ROWS).to_reader(),
+    "datasets with a transform": lambda: datasets.Dataset.from_list(
+        [row | {"response": row["response"].upper()} for row in ROWS]
+    ).with_transform(lambda rows: rows | {"response": [*map(str.lower, rows["response"])]}),
     "datasets": lambda: (
         datasets.Dataset.from_list([ROWS[1], EXTRA, ROWS[0]]).select([2, 0]).with_format("numpy")
     ),
@@ -58,3 +61,8 @@ async def test_a_column_of_mixed_types_is_named():
     frame = pd.DataFrame({"response": ["a", "b"], "label": [True, "pass"]})
     with pytest.raises(InputError, match=r"column label .*to_dict"):
         await run(Check(function=lambda response: True, dataset=frame))
+
+
+async def test_what_is_not_yet_a_table_is_named():
+    with pytest.raises(InputError, match="not LazyFrame"):
+        await run(judge(dataset=pl.LazyFrame(ROWS)))

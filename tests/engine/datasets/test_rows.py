@@ -11,9 +11,11 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
+from msgspec import Struct
 
 from checkers import RewardBench, RewardBench2
 from engine import Engine, InputError
+from engine.datasets.rows import Data
 from tests.support import in_process, pairs
 from tests.support.judging import judge_command
 
@@ -180,3 +182,24 @@ async def test_a_title_above_a_sheets_header_is_passed_over(title):
     Path("rows.csv").write_text(f"{title}\nprompt,chosen,rejected\na,bb,c\n")
     summary = await Engine().run(RewardBench2(model="baseline/length", dataset="rows.csv"))
     assert summary.counts.scored == summary.counts.planned == 1
+
+
+class Task(Struct):
+    size: int
+    tries: int = 1
+    note: str = "none"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("t.csv", "size,tries,note\n5,,\n,2,x\n", Task(5, 1, "")),
+        ("t.jsonl", '{"size": 5, "tries": NaN, "note": null}\n{"size": null}', Task(5, 1, "none")),
+    ],
+)
+async def test_a_gap_in_a_table_takes_the_fields_default_if_it_has_one(name, text, expected):
+    Path(name).write_text(text)
+    with pytest.raises(InputError, match=r"Expected `int`.*\$\.size"):
+        [row async for row in Data().rows(name, Task)]
+    Path(name).write_text(text.rstrip().rpartition("\n")[0])
+    assert [row.value async for row in Data().rows(name, Task)] == [expected]
