@@ -29,6 +29,7 @@ from engine.cli.terminal import print_json, say
 from engine.core import resources_of
 from engine.errors import EngineError, InputError, ItemError, RunStopped, describe
 from engine.running.forecast import Forecast, forecast
+from engine.running.plan import chat_options
 from engine.running.replies import RepliesUnusable
 from engine.running.run import Group, RunJob
 from engine.storage.folder import is_run
@@ -50,6 +51,8 @@ class Session:
         self._resources.wait_for_server = WAIT_FOR_SERVER
         self._running: list[RunJob] = []
         self._layout = sweep.layout
+        self._has_begun = dict[Path, anyio.Event]()
+        """For each run that waits for a rival."""
         self._races: dict[int, Race] = {}
         self.signal: int | None = None
         self.found_mistake = False
@@ -74,6 +77,7 @@ class Session:
                 group = self._group(Budget(cap) if cap else None)
                 stack.callback(group.answers.close)
                 self._running = [await self._start(run, group, stack) for run in planned]
+                self._expect_challengers(group)
                 self._record_suite(())
                 collect_garbage_rarely()
                 group.all_checked.set()
@@ -83,6 +87,16 @@ class Session:
             background.cancel_scope.cancel()
         self._record_suite(ended)
         return ended
+
+    def _expect_challengers(self, group: Group) -> None:
+        """A model that is itself a rival is not held back, as two could wait for each other."""
+        runs = self._sweep.runs
+        rivals = {chat_options(run.rival.benchmark).model for run in runs if run.rival}
+        for run in runs:
+            if run.rival and run.place and group.checkpoints:
+                self._has_begun[run.out] = anyio.Event()
+                if run.place.model not in rivals:
+                    group.checkpoints.wait_for_run(run.place.model, self._has_begun[run.out])
 
     def _record_suite(self, ended: Sequence[Ended]) -> None:
         """Tell each run's folder its place in the grid, for reports and exports."""
@@ -153,7 +167,7 @@ class Session:
 
     async def _wait(self, run: Planned, job: RunJob) -> Ended:
         try:
-            await (self._after(run.rival, job) if run.rival else job.wait())
+            await (self._after(run, run.rival, job) if run.rival else job.wait())
         except Exception as error:  # one run's bug must not end the others
             if not isinstance(error, EngineError):
                 log.exception("%s raised an exception:", run.title)
@@ -162,13 +176,18 @@ class Session:
             return Ended(run.title, run.out, job.summary, describe(error))
         return Ended(run.title, run.out, job.summary)
 
-    async def _after(self, rival: Planned, job: RunJob) -> None:
-        first = self._running[[run.out for run in self._sweep.runs].index(rival.out)]
-        await first.task.wait()
-        if not first.summary or first.summary.counts.not_run:
-            raise RunStopped("the baseline has not answered all the prompts")
-        async with job:
-            await job.wait()
+    async def _after(self, run: Planned, rival: Planned, job: RunJob) -> None:
+        first = self._running[[each.out for each in self._sweep.runs].index(rival.out)]
+        has_begun = self._has_begun[run.out]
+        try:
+            await first.task.wait()
+            if not first.summary or first.summary.counts.not_run:
+                raise RunStopped("the baseline has not answered all the prompts")
+            async with job:
+                has_begun.set()
+                await job.wait()
+        finally:
+            has_begun.set()
 
     async def _handle_signals(self, task_status: anyio.abc.TaskStatus[None]) -> None:
         with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:

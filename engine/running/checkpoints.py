@@ -1,6 +1,6 @@
 """A suite's local models under test. Each is loaded once for all its runs, and then makes way."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from copy import copy
@@ -14,7 +14,7 @@ from engine.calls.control import RunControl
 from engine.calls.members import Member
 from engine.calls.senders import LocalSender, Record, Sender
 from engine.digests import digest
-from engine.errors import InputError, ItemError, RunStopped, describe
+from engine.errors import EngineError, InputError, ItemError, RunStopped, describe
 from engine.running.backends import Unavailable, open_live, open_offline
 from engine.running.context import Context, Services
 from engine.running.executor import evaluate_all, unfinished
@@ -26,10 +26,17 @@ class Checkpoints:
     def __init__(self) -> None:
         self._users = Counter[Hashable]()
         self._cpu = anyio.Lock()
+        self._late_runs = defaultdict[str, list[anyio.Event]](list)
+
+    def wait_for_run(self, model: str, has_begun: anyio.Event) -> None:
+        """Do not load the model before one more of its runs has begun, so that it loads once."""
+        self._late_runs[model].append(has_begun)
 
     @asynccontextmanager
     async def loaded(self, member: Member, context: Context) -> AsyncIterator[ChatModel]:
         """The model is unloaded when the last run that has asked for it is done."""
+        for has_begun in self._late_runs[member.name]:
+            await has_begun.wait()
         plan, own = context.plan, member.options
         hardware = own.num_gpus, own.vllm_gpu_util, own.trust_remote_code
         key = member.name, member.endpoint, plan.manifest.weights.get(member.name), hardware
@@ -115,15 +122,30 @@ class _WhenAsked:
         self._load, self._unanswered = load, unanswered
         self._loading = anyio.Lock()
         self._sender: Sender | None = None
+        self._failure: EngineError | None = None
 
     async def send(self, key: str, request: ChatRequest, record: Record) -> Completion:
+        sender = await self._loaded()
         try:
-            async with self._loading:
-                self._sender = self._sender or LocalSender(await self._load())
-            return await self._sender.send(key, request, record)
+            return await sender.send(key, request, record)
         except (RunStopped, InputError):
             raise
         except Exception as error:
             failure = copy(error) if isinstance(error, ItemError) else ItemError(describe(error))
             self._unanswered.failures[digest(request.messages)] = failure
             raise
+
+    async def _loaded(self) -> Sender:
+        """Loading is tried once, and a failure stops the run."""
+        async with self._loading:
+            if not (self._sender or self._failure):
+                try:
+                    self._sender = LocalSender(await self._load())
+                except (RunStopped, InputError) as error:
+                    self._failure = error
+                except Exception as error:  # noqa: BLE001 - raised below
+                    self._failure = RunStopped(f"the model could not be loaded: {describe(error)}")
+        if self._failure:
+            raise copy(self._failure)
+        assert self._sender
+        return self._sender

@@ -7,6 +7,7 @@ import sys
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import anyio
 import pytest
 
 from engine import Completion, ItemError, plugins
@@ -187,10 +188,14 @@ class OnOneGpu:
     async def loaded(self, lease):
         async with lease:
             self._events.append(self.name)
+            await anyio.sleep(0.2)
+            if self.name == "huge":
+                raise MemoryError("out of memory")
             yield self
 
 
-def test_checkpoints_and_their_judge_take_turns_on_one_gpu(suite, monkeypatch):
+@pytest.fixture
+def events(monkeypatch):
     events, load = [], plugins.load
 
     def plugin(spec):
@@ -199,6 +204,27 @@ def test_checkpoints_and_their_judge_take_turns_on_one_gpu(suite, monkeypatch):
     monkeypatch.setattr(
         plugins, "load", lambda *key: plugin if key == ("chat_models", "hf") else load(*key)
     )
+    return events
+
+
+def test_a_checkpoint_is_loaded_once_though_its_arena_waits_for_the_baseline(suite, events):
+    suite("hf/weak", "hf/strong", "hf/same", columns=COLUMNS + ARENA, flags=["--gpu-ids", "0"])
+    assert sorted(events) == ["same", "strong", "weak"]
+
+
+def test_two_checkpoints_can_be_each_others_baseline(suite, events):
+    columns = f'{ARENA}{ARENA}name = "back"\nbaseline = "hf/strong"'
+    printed = suite("hf/weak", "hf/strong", columns=columns, flags=["--gpu-ids", "0"])
+    assert grid(printed)[-2] == ["hf/weak", "baseline", "15.0"]
+
+
+def test_a_checkpoint_that_cannot_be_loaded_fails_its_cells_with_the_reason(suite, events):
+    printed = suite("hf/huge", "hf/weak", flags=["--gpu-ids", "0"], status=2)
+    assert grid(printed)[-2:] == [["hf/huge", "failed", "stopped"], ["hf/weak", "25.0", "25.0"]]
+    assert "judge: stopped: the model could not be loaded: MemoryError" in printed.err
+
+
+def test_checkpoints_and_their_judge_take_turns_on_one_gpu(suite, events):
     options = {"columns": COLUMNS.replace("lab/", "hf/"), "flags": ["--gpu-ids", "0"], "status": 3}
     printed = suite("hf/weak", "hf/strong", "hf/next", **options)
     assert (sorted(events[:3]), events[3:]) == (["next", "strong", "weak"], ["judge"])
