@@ -73,7 +73,7 @@ def test_in_a_data_file(provider, name, content, cause):
 
 @pytest.mark.parametrize(
     ("dataset", "cause"),
-    [(None, "`dataset` is required"), (type("Frame", (list,), {"columns": ()})(), "to_dict")],
+    [(None, "`dataset` is required"), ({"prompt": ["a"]}, "iterable of rows, not dict")],
 )
 async def test_in_the_rows_given_in_python(provider, dataset, cause):
     options = {"base_url": provider.url, "template": "{{ prompt }}", "choices": ["a", "b"]}
