@@ -44,6 +44,7 @@ class LimitedEnvironment(ImmutableSandboxedEnvironment):
         for name in _FILTERS_WITH_A_WIDTH:
             self.filters[name] = _with_limited_width(self.filters[name])
         self.filters |= {"format": _format, "_timed": self._timed, "_small": _small}
+        self.filters |= {"default": _default, "d": _default}
 
     def check(self, tree: nodes.Template) -> None:
         """Raises `TemplateSyntaxError` for what would fail in any branch, once a row took it."""
@@ -145,6 +146,13 @@ def _lipsum(n: int = 5, html: bool = True, min: int = 20, max: int = 100) -> str
 def _format(text: object, *args: Any, **kwargs: Any) -> str:
     _check_fields(str(text))
     return jinja2.filters.do_format(str(text), *args, **kwargs)
+
+
+def _default(value: Any, default_value: Any = "", boolean: bool = False) -> Any:
+    """Also for a null, which is how a table says that a row lacks a field."""
+    if is_null(value):
+        return default_value
+    return jinja2.filters.do_default(value, default_value, boolean)
 
 
 def _check_fields(text: str) -> None:

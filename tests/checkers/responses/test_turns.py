@@ -193,3 +193,11 @@ def test_a_dry_run_counts_every_turn(capsys, words, requests):
     flags = ["--model", "simulated/large", "--dataset", "rows.jsonl", "--dry-run"]
     assert main(["run", *words.split(), *flags]) == 0
     assert re.split(r"  +", capsys.readouterr().out.splitlines()[1])[2] == str(requests)
+
+
+@pytest.mark.parametrize("gap", [{}, {"reference": None}, {"reference": float("nan")}])
+async def test_a_row_without_references_gets_the_templates_default(gap):
+    rows = [{"turns": ["q1", "q2"], "response": ["a", "b"], **gap}]
+    judge, template = Scripted("Rating: 1"), "{{ reference | default('-') }} {{ prompt, response }}"
+    await run(Judge(model=judge, dataset=rows, template=template, scale=[1, 9]))
+    assert [text[0] for [text] in asked(judge)] == ["-", "-"]
