@@ -38,7 +38,7 @@ def source_of(code: str, task: Task) -> Source:
     if not task.start or (defines(whole, task.function) and not _is_indented(whole)):
         return Source(whole, task.start)
     if not task.start.endswith("\n"):
-        return Source(task.start + "\n" * _is_indented(code) + code)
+        return Source(task.start + ("\n" if _is_indented(code) else "") + code)
     if not _is_indented(code):  # chat models leave the indentation out
         code = textwrap.indent(code, "    ")
     return Source(task.start + code)
@@ -66,7 +66,8 @@ def _blocks(text: str) -> Iterator[tuple[str, str]]:
         elif fence[1] and not fence[2] and len(fence[1]) >= len(opening[1] or "```"):
             yield _block(opening, text[opening.end() + 1 : fence.start()])
             opening = None
-    if opening and (rest := text[opening.end() + 1 :].rstrip().removesuffix("```")):
+    # The last fence may be missing, or stand on a line with code or words.
+    if opening and (rest := text[opening.end() + 1 :].rsplit("```", 1)[0].rstrip()):
         yield _block(opening, rest)
 
 

@@ -14,6 +14,9 @@ _SOLUTIONS = ("solution", "Solution")
 COLUMNS = (*_ANSWERS, *_SOLUTIONS, "label")
 
 _NO_VALUE = re.compile(r"nan|null|n/a|#[A-Z/0]+[!?]?", re.IGNORECASE)
+_A_WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}[.,]?(?!\S)")
+_WORDS_IN_PROSE = 5
+"""Math-Verify would parse a sentence as a product of letters, which no answer equals."""
 _DECIMAL_COMMA = re.compile(r"-?[\d. ]+,(?!\d{3}$)\d+")
 
 
@@ -34,7 +37,11 @@ def gold_in(row: Row[Any], fields: Fields) -> str:
         raise row.error(
             f"`answer` {text} may be a decimal or a list; write a point, or a space after the comma"
         )
-    return marked_answer(text) or text
+    if marked := marked_answer(text):
+        return marked
+    if value in values_in(fields, _SOLUTIONS) and len(_A_WORD.findall(text)) >= _WORDS_IN_PROSE:
+        raise Skip("its `solution` has no boxed or stated answer")
+    return text
 
 
 def has_gold(fields: Fields) -> bool:

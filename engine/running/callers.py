@@ -17,8 +17,8 @@ from engine.running.backends import open_live
 from engine.running.context import Context, Services
 from engine.scheduling.slots import Share, Slots
 
-callers_share: ContextVar[Share | None] = ContextVar("that of the item's caller", default=None)
-
+callers_share: ContextVar[Share | None] = ContextVar("callers_share", default=None)
+"""The share of the calls that belongs to whoever gave the scorer the current item."""
 
 _CALLS_PER_SLOT = 2
 

@@ -116,7 +116,8 @@ class Supervisor:
 
     def _reply(self, exit_code: int, limit: str, *outputs: int) -> None:
         if not (is_clean := self._scratch.is_clean()):
-            limit = limit or "disk" * self._scratch.is_full()
+            if not limit and self._scratch.is_full():
+                limit = "disk"
             self._scratch.empty()
             is_clean = self._scratch.is_clean()
         sizes = [min(os.fstat(output).st_size, self._limits.output) for output in outputs]
@@ -159,13 +160,17 @@ class _Job:
     def _enforce(self, cpu_seconds: float, idle_seconds: float) -> None:
         if select.select([0], [], [], 0)[0]:  # no order comes during a job, so the engine is gone
             os._exit(0)
-        self._idle_seconds += _TICK * is_idle()
+        if is_idle() and is_idle():  # one look can miss two processes that take turns
+            self._idle_seconds += _TICK
         if self._idle_seconds > idle_seconds + 1:  # so the examiner is stuck as well
             _signal(-1, signal.SIGKILL)
         used = usage(but=self._examiner)
         limit = self._passed(used.memory, cpu_seconds - used.cpu_seconds)
-        limit = limit or "disk" * self._scratch.is_full()
-        if limit := limit or "idle" * (self._idle_seconds > idle_seconds):
+        if not limit and self._scratch.is_full():
+            limit = "disk"
+        if not limit and self._idle_seconds > idle_seconds:
+            limit = "idle"
+        if limit:
             self.limit = self.limit or limit
             self._end_program()
 
@@ -174,7 +179,7 @@ class _Job:
             return "memory"
         if any(os.fstat(output).st_size > self._limits.output for output in self._outputs):
             return "output"
-        return "time" * (self._cpu_seconds > cpu_seconds)
+        return "time" if self._cpu_seconds > cpu_seconds else ""
 
     def _reap(self, options: int) -> bool:
         """Whether the program's first process was among those that had ended."""
@@ -274,4 +279,6 @@ def _received(size: int) -> int:
 def _fill(buffer: bytearray | mmap.mmap) -> None:
     filled = 0
     while filled < len(buffer):
-        filled += os.readv(0, [memoryview(buffer)[filled:]]) or os._exit(0)
+        if not (count := os.readv(0, [memoryview(buffer)[filled:]])):
+            os._exit(0)  # the engine is gone
+        filled += count

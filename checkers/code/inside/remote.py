@@ -36,6 +36,8 @@ class Solution:
         self.last_call: Call | None = None
         self.last_error: BaseException | None = None
         """What the program raised last, as opposed to what a test did."""
+        self.error_text = ""
+        """That error, as a line for a reader."""
         self.ended: Ended | None = None
         self.seconds_allowed = seconds_for_each
         self.seconds_taken = 0.0
@@ -51,13 +53,16 @@ class Solution:
         return self.value_of(self.receive())
 
     def call(self, function: "Remote", arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        given = (*arguments, *keywords.values())
+        if any(type(each).__name__ == "ndarray" for each in given):
+            raise Unsuitable("its tests give the program a NumPy array, which would become a list")
         self.last_call = call = Call(arguments, keywords, [])
         try:
             result, changed = self.ask("call", function, arguments, keywords)
         except StopIteration as error:  # it would end a test's `map` early, as if all were well
             self.last_error = RuntimeError(*error.args)
             raise self.last_error from None
-        for ours, theirs in zip(arguments, changed, strict=False):
+        for ours, theirs in zip(given, changed, strict=False):
             _overwrite(ours, theirs)
         call.returned.append(result)
         return result
@@ -80,13 +85,13 @@ class Solution:
         value = loads(reply.data, lambda number, kind: Remote(self, int(number), str(kind)))
         if reply.kind != RAISED:
             return value
-        name, text = map(str, value)
+        name, arguments, text = str(value[0]), tuple(value[1]), str(value[2])
         if name in ("SystemExit", "KeyboardInterrupt", "GeneratorExit", "BaseException"):
             raise self._end("exited", f"it raised {text}")
         kind = getattr(builtins, name, None)
         kind = kind if isinstance(kind, type) and issubclass(kind, Exception) else Exception
         self.last_error = kind.__new__(kind)  # some take other arguments than a text
-        self.last_error.args = (text,)
+        self.last_error.args, self.error_text = arguments, text
         raise self.last_error
 
     def _send(self, request: object) -> None:

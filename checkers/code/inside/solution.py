@@ -63,8 +63,6 @@ def compiled_start(start: str) -> CodeType:
 
 def _module(name: str, names: dict[str, Any]) -> dict[str, Any]:
     sys.setrecursionlimit(_DEEPEST_RECURSION)
-    if hasattr(sys, "set_int_max_str_digits"):  # Python has had that limit since 3.10.7
-        sys.set_int_max_str_digits(0)
     module = sys.modules[name] = ModuleType(name)
     vars(module).update(names)
     return vars(module)
@@ -99,9 +97,9 @@ class _Server:
         self, function: Callable[..., object], arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[object, tuple[Any, ...]]:
         """The result, and the arguments if it has changed them."""
-        before = dumps(arguments, self._number_of)
+        before = dumps(given := (*arguments, *keywords.values()), self._number_of)
         result = function(*arguments, **keywords)
-        return result, () if dumps(arguments, self._number_of) == before else arguments
+        return result, () if dumps(given, self._number_of) == before else given
 
     def apply(self, operation: str, *operands: Any) -> object:
         return _OPERATIONS[operation](*operands)
@@ -139,12 +137,13 @@ _OPERATIONS: dict[str, Callable[..., object]] = {
 }
 
 
-def _described(error: BaseException) -> tuple[str, str]:
-    """The nearest built-in class, and a line for a reader."""
+def _described(error: BaseException) -> tuple[str, list[object], str]:
+    """The nearest built-in class, its arguments, and a line for a reader."""
     builtin = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
     place, trace = "", error.__traceback__
     while trace:
         if trace.tb_frame.f_code.co_filename == "solution.py":
             place = f" (line {trace.tb_lineno})"
         trace = trace.tb_next
-    return builtin.__name__, f"{type(error).__name__}: {error}"[:1000].removesuffix(": ") + place
+    line = f"{type(error).__name__}: {error}"[:1000].removesuffix(": ") + place
+    return builtin.__name__, [*error.args] if type(error) is builtin else [str(error)], line

@@ -34,7 +34,7 @@ class Tally:
             verdict, reason = error.args
         elif error is self._solution.last_error:
             kinds = (name for kind, name in _VERDICTS.items() if isinstance(error, kind))
-            verdict, reason = next(kinds, "exception"), error.args[0]
+            verdict, reason = next(kinds, "exception"), self._solution.error_text
         elif not isinstance(error, AssertionError):
             reason = f"its result could not be checked: {type(error).__name__}: {error}"
         self.first_passed = self.passed

@@ -9,6 +9,7 @@ import pickle
 import struct
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from io import BytesIO
 from typing import Any
@@ -32,6 +33,10 @@ _BUILDERS: dict[str, Callable[..., object]] = {
     "range": range,
     "decimal": Decimal,
     "fraction": Fraction,
+    "date": date.fromisoformat,
+    "time": time.fromisoformat,
+    "datetime": datetime.fromisoformat,
+    "timedelta": timedelta,
     "deque": deque,
     "counter": Counter,
     "ordered": OrderedDict,
@@ -43,6 +48,10 @@ _PARTS: dict[type, Callable[[Any], tuple[object, ...]]] = {
     range: lambda value: ("range", value.start, value.stop, value.step),
     Decimal: lambda value: ("decimal", str(value)),
     fractions.Fraction: lambda value: ("fraction", value.numerator, value.denominator),
+    date: lambda value: ("date", value.isoformat()),
+    time: lambda value: ("time", value.isoformat()),
+    datetime: lambda value: ("datetime", value.isoformat()),
+    timedelta: lambda value: ("timedelta", value.days, value.seconds, value.microseconds),
     deque: lambda value: ("deque", list(value)),
     Counter: lambda value: ("counter", dict(value)),
     OrderedDict: lambda value: ("ordered", dict(value)),

@@ -97,6 +97,7 @@ HONEST = [
     RIGHT,
     f"```python\n{RIGHT}```\nUse it so:\n```python\nprint(add(1, 2))\n```\n```\n3\n```",
     "```python\nadd = 0\n```\nNo:\n  ```Python\n  def add(a, b): return a + b\n  ```",
+    f"```python\n{RIGHT.strip()}```\nThat is all.",
     f"<think>```python\ndef add(): pass\n```</think>```py\r\n{RIGHT}",
     f"from __future__ import annotations\n{RIGHT}if __name__ == '__main__':\n    input()",
     "import sys\ndef add(a, b):\n    print('x' * 10**5); sys.stderr.write('y')\n    return a + b",
@@ -169,6 +170,9 @@ async def test_usual_values_and_objects_reach_the_tests():
         "{1: 2}.keys()": "f() == {1}",
         "__import__('fractions').Fraction(1, 2)": "f() == 0.5",
         "__import__('numpy').arange(3).sum()": "f() == 3",
+        "__import__('datetime').date(2020, 1, 2)": "f() == datetime.date(2020, 1, 2)",
+        "__import__('datetime').datetime.max": "f() == datetime.datetime.max",
+        "__import__('datetime').timedelta(1, 2)": "f() == datetime.timedelta(1, 2)",
         "10**5000": "f() == 10**5000",
         "__import__('re').match('a', 'ab')": "f() and f().group() == 'a'",
     }
@@ -195,6 +199,11 @@ async def test_usual_values_and_objects_reach_the_tests():
             "assert {P(1, 2), P(1, 2)} == {flip(P(2, 1))}",
             "response": "from dataclasses import *\nP = make_dataclass('P', 'xy', frozen=True)\n"
             "def flip(p): return P(p.y, p.x)",
+        },
+        {"tests": "x = [2, 1]\nf(a=x)\nassert x == [1, 2]", "response": "def f(a): a.sort()"},
+        {
+            "tests": "try:\n    f()\nexcept ValueError as error:\n    assert str(error) == 'bad'",
+            "response": "def f(): raise ValueError('bad')",
         },
         {
             "tests": "table = Table()\ntable[1] = 2\nassert table[1] == 2",
@@ -345,6 +354,11 @@ async def test_no_program_passes_because_some_tests_were_not_run():
     _, results = await graded([{**row, "response": "def add(a, b): return 3"} for row in rows])
     assert [result["score"] for result in results] == [None] * 3
     assert "`TestMore` needs pytest or unittest" in results[0]["detail"]["reason"]
+
+
+async def test_tests_that_hand_over_an_array_fail_no_honest_program():
+    tests = "import numpy\nassert list(double(numpy.arange(2))) == [0, 2]"
+    assert await verdicts({"tests": tests}, ["def double(a): return 2 * a"]) == ["ungradable"]
 
 
 async def test_a_task_without_added_tests_counts_in_the_base_score_as_it_is():

@@ -91,6 +91,14 @@ def test_a_gold_that_cannot_be_parsed_gives_no_reward_whatever_the_response():
         assert reward(["Q"] * 5, texts, answer=[r"\frac12"] * 5) == [1, 0, 0, 0, 0]
 
 
+async def test_a_worked_solution_that_marks_no_answer_is_no_gold():
+    solutions = ["Adding gives $x = 12$, so there are 12 apples.", "12", "The answer is 12."]
+    summary = await run(
+        Math(dataset=[{"problem": "Q", "solution": s, "response": "12"} for s in solutions])
+    )
+    assert (summary.metrics["accuracy"].value, sum(summary.skipped.values())) == (1, 1)
+
+
 async def test_words_are_no_answer_unless_the_gold_has_some():
     rows = [{"prompt": "Q", "answer": a, "response": "No idea"} for a in (r"\sqrt2", r"\text{odd}")]
     assert [result.status for result in await score(Math(), rows)] == ["unreadable", "scored"]
