@@ -71,10 +71,8 @@ async def gather(calls: Iterable[Awaitable[T]]) -> list[T]:
 
     try:
         async with anyio.create_task_group() as group:
-            for index in range(1, len(listed)):
+            for index in range(len(listed)):
                 group.start_soon(settle, index)
-            if listed:  # a task costs more than most calls' own work
-                await settle(0)
     finally:
         if len(values) < len(listed):  # cancellation can come before a call has started
             for call in filter(inspect.iscoroutine, listed):

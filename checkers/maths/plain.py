@@ -11,6 +11,8 @@ from checkers.maths.arithmetic import Member, members_of
 _NUMBER = re.compile(
     r"(?:\\?\$)?(-?(?:[1-9]\d{0,2}(?:,\d{3}){1,9}|\d{1,30})(?:\.\d{1,30})?)\$?", re.ASCII
 )
+_WORD = re.compile(r"\\text\{ ?([A-Za-z]{2,})\}|([A-Za-z]{4,}|(?i:yes|no|odd))")
+_ANY_WORD = re.compile(r"(?:\\text\{ ?)?([A-Za-z]{2,})\}?")
 SURELY_APART = 1e-4  # Math-Verify rounds to six places
 
 
@@ -30,6 +32,9 @@ def compare(gold: str, answer: str) -> Comparison | None:
     if (first := _NUMBER.fullmatch(gold)) and (second := _NUMBER.fullmatch(answer)):
         a, b = (Decimal(each[1].replace(",", "")) for each in (first, second))
         return None if 0 < abs(a - b) < SURELY_APART else Comparison(a == b, value_of(float(b)))
+    if (word := _WORD.fullmatch(gold)) and (said := _ANY_WORD.fullmatch(answer)):
+        # As products of letters, `seat` would equal `east`.
+        return Comparison((word[1] or word[2]).casefold() == said[1].casefold(), said[1].casefold())
     if not ((expected := members_of(gold)) and (given := members_of(answer))):
         return None
     is_same = sorted(expected) == sorted(given)

@@ -1,7 +1,7 @@
 """Pure, CPU-bound scoring, kept off the event loop: in a thread, or for much work in processes.
 
 Calls are awaited one by one and carried out in chunks, as a trip to another thread or process
-costs more than most calls do. One with a time limit goes alone, to a process that can be killed.
+costs more than most calls do. Those with a time limit are the matter of `limited`.
 """
 
 import logging
@@ -14,10 +14,9 @@ import anyio
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
-from engine.errors import InputError, OverLimit
-from engine.scheduling.processes import Packed, ProcessPool, WorkerDied
-from engine.scheduling.turns import Turns
-from engine.scheduling.worker import FUNCTIONS_KEPT, Answer, Answered, Job, NoProcess, answer_all
+from engine.scheduling.limited import LimitedCalls
+from engine.scheduling.processes import ProcessPool, WorkerDied
+from engine.scheduling.worker import Answer, Answered, Job, NoProcess, answer_all
 from engine.tasks import Notifier, task_group
 from engine.threads import in_thread
 
@@ -45,53 +44,6 @@ class _Call:
         self.is_wanted = True
 
 
-class _LimitedCalls:
-    """One run's calls that have a time limit."""
-
-    def __init__(self, processes: ProcessPool) -> None:
-        self._processes = processes
-        # Only so many wait in the pool's own line, so that runs take turns there.
-        self._turns = Turns(len(processes.workers))
-        self._thread = anyio.Lock()
-        self._packed: dict[int, Packed] = {}
-        self._has_warned = False
-
-    async def call(
-        self, function: Callable[..., Any], arguments: tuple[Any, ...], timeout: float
-    ) -> Any:
-        if not timeout > 0:
-            raise InputError(f"`timeout` is a positive number of seconds, not {timeout!r}")
-        topic = arguments[0] if arguments and isinstance(arguments[0], str) else None
-        try:
-            async with self._turns.take(topic):
-                return await self._processes.call_within(self._pack(function), arguments, timeout)
-        except NoProcess as reason:
-            if not self._has_warned:
-                log.warning("Scoring in a thread, which cannot be killed if it hangs: %s", reason)
-            self._has_warned = True
-        return await self._call_in_thread((function, arguments), timeout)
-
-    def _pack(self, function: Callable[..., Any]) -> Packed:
-        if id(function) not in self._packed:  # a `Packed` keeps its function, and so the id
-            if len(self._packed) == FUNCTIONS_KEPT:
-                self._packed.clear()
-            self._packed[id(function)] = Packed(function)
-        return self._packed[id(function)]
-
-    async def _call_in_thread(self, job: Job, timeout: float) -> Any:
-        async with self._thread:
-            with anyio.move_on_after(timeout) as limit:
-                own = anyio.CapacityLimiter(1)
-                [(value, error)], _ = await in_thread(
-                    answer_all, [job], limiter=own, abandon_after=0
-                )
-        if limit.cancelled_caught:
-            raise OverLimit(f"it took over {timeout:g} s")
-        if error is not None:
-            raise error
-        return value
-
-
 class CpuQueue:
     """One run's calls. They go to a thread of its own, or to the engine's processes."""
 
@@ -100,7 +52,7 @@ class CpuQueue:
         self._group = group
         self._processes = processes
         self._thread = anyio.CapacityLimiter(1)
-        self._limited = _LimitedCalls(processes)
+        self._limited = LimitedCalls(processes)
         self._chunks = 0
         self._waiting: deque[_Call] = deque()
         self._changed = Notifier()

@@ -22,6 +22,7 @@ from engine.scheduling.worker import Answer, Answered, Job, Limited, NoProcess, 
 
 _WORKER = f"import sys; sys.path[:] = sys.argv[1:]; from {worker.__name__} import serve; serve()"
 _PIPE_ENDED = (anyio.IncompleteRead, anyio.BrokenResourceError, anyio.ClosedResourceError)
+_QUICK = 0.001
 _LONGEST_TIMEOUT = 86400.0 * 365
 
 
@@ -34,6 +35,8 @@ class Packed:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function, self.pickled = function, dumps(function)
+        self.quick_calls = 0
+        """How many calls in a row have taken under a millisecond of CPU."""
 
 
 class Worker:
@@ -60,10 +63,12 @@ class Worker:
         slot, pickled = self._slots.get(packed, len(self._slots)), packed.pickled
         call = Limited(slot, None if is_known else pickled, arguments, timeout)
         try:
-            value, error = _answer_in(await self._ask(call))
+            reply, seconds = await self._ask(call)
         except TimeoutError:
             raise OverLimit(f"it took over {timeout:g} s") from None
+        value, error = _answer_in(reply)
         self._slots[packed] = slot
+        packed.quick_calls = packed.quick_calls + 1 if seconds < _QUICK else 0
         if isinstance(error, MemoryError):
             await self.end()
             raise OverLimit(f"it ran out of memory (the limit is {worker.MEMORY_LIMIT >> 30} GiB)")
@@ -141,7 +146,6 @@ class ProcessPool:
             return await lent.call_all(jobs)
 
     async def call_within(self, packed: Packed, arguments: tuple[Any, ...], timeout: float) -> Any:
-        """Each such call travels alone, so that none waits behind one that hangs."""
         await self._free.acquire()
         async with self._lent() as lent:
             return await lent.call_within(packed, arguments, min(timeout, _LONGEST_TIMEOUT))

@@ -61,17 +61,17 @@ class _Server:
         except NoProcess as reason:
             return dumps(reason)
 
-    def _answer(self, call: Limited) -> bytes:
+    def _answer(self, call: Limited) -> tuple[bytes, float]:
         """Loading a function imports its module, so that comes before the limits."""
         if call.function is not None:
             self._functions[call.slot] = loads(call.function)
             self._most_memory = _memory_in_use() + MEMORY_LIMIT
         with _time_limit(call.timeout, self._replies), _memory_limit(self._most_memory):
-            [answer], _ = answer_all([(self._functions[call.slot], call.arguments)])
+            [answer], seconds = answer_all([(self._functions[call.slot], call.arguments)])
         try:
-            return dumps(answer)
+            return dumps(answer), seconds
         except NoProcess as reason:
-            return dumps(stays_behind(answer[1] or reason))
+            return dumps(stays_behind(answer[1] or reason)), seconds
 
 
 def serve() -> None:
@@ -109,6 +109,11 @@ def answer_all(jobs: Iterable[Job]) -> Answered:
         except SystemExit as error:
             answers.append((None, ItemError(f"scoring called sys.exit({error.code!r})")))
     return answers, time.thread_time() - started
+
+
+def answer_each(function: Callable[..., Any], arguments: list[bytes]) -> list[Answer]:
+    """Each call's arguments come pickled apart, so that no call can change another's."""
+    return answer_all((function, loads(each)) for each in arguments)[0]
 
 
 def stays_behind(reason: Exception) -> Answer:

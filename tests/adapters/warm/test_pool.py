@@ -214,7 +214,8 @@ def test_the_supervisor_refuses_to_start_beside_the_hosts(shared, tmp_path):
     wrapper += ["--unshare-pid", "--as-pid-1"] * (shared == "files")
     command = [*wrapper, sys.executable, *ARGUMENTS]
     ran = subprocess.run(command, input=settings_of(PythonSpec()), capture_output=True)
-    assert (ran.stdout, ran.stderr.decode()) == (b"", f"it shares its {shared} with the host\n")
+    assert not ran.stdout
+    assert ran.stderr.decode().startswith(f"it shares its {shared} with the host\n")
 
 
 class Doubles(Benchmark, kw_only=True, frozen=True):

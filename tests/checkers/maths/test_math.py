@@ -169,3 +169,12 @@ async def test_a_tables_gold_is_never_guessed():
     Path("rows.csv").write_text("problem;answer;response\nQ;1,5;1.5\n")
     with pytest.raises(InputError, match="1,5 may be a decimal or a list"):
         await run(Math(dataset="rows.csv"))
+
+
+@pytest.mark.parametrize(
+    ("gold", "answer", "is_right"),
+    [("east", "seat", 0), (r"\text{no}", "on", 0), (r"\text{East}", "east", 1), ("xy", "yx", 1)],
+)
+async def test_a_word_is_no_product_of_letters(gold, answer, is_right):
+    row = {"prompt": "Q", "answer": gold, "response": rf"\boxed{{{answer}}}"}
+    assert (await score(Math(), [row]))[0].score == is_right

@@ -260,7 +260,7 @@ async def test_a_batch_for_a_raised_cap_is_picked_up_and_paid_once(provider, mon
         is_cut = "Question 0" in user_text(body) or body["max_tokens"] < 100
         return completion("", "length") if is_cut else completion("[[A]]")
 
-    monkeypatch.setattr("tests.support.batches._answer", answer)
+    monkeypatch.setattr("tests.support.batches._answer", lambda body, _: answer(body))
     await judge(provider, pairs(3), out="run", batch=True, max_tokens=50)
     await leave_a_batch(provider, pairs(3), max_tokens=200)
     counts = (await judge(provider, pairs(3), out="run", batch=True, max_tokens=200)).counts
@@ -268,7 +268,7 @@ async def test_a_batch_for_a_raised_cap_is_picked_up_and_paid_once(provider, mon
 
 
 async def test_a_cut_reply_that_was_picked_up_is_not_paid_again(provider, monkeypatch):
-    monkeypatch.setattr("tests.support.batches._answer", lambda body: completion("", "length"))
+    monkeypatch.setattr("tests.support.batches._answer", lambda *_: completion("", "length"))
     await leave_a_batch(provider, pairs(3))
     assert (await judge(provider, pairs(3), out="run", batch=True)).counts.truncated == 3
     assert provider.sizes == [3]
@@ -292,7 +292,7 @@ def answer_with(monkeypatch, tokens):
         is_cut = billed[-1] < wanted
         return completion("" if is_cut else "[[A]]", "length" if is_cut else "stop", usage=usage)
 
-    monkeypatch.setattr("tests.support.batches._answer", answer)
+    monkeypatch.setattr("tests.support.batches._answer", lambda body, _: answer(body))
     return billed
 
 
@@ -334,7 +334,7 @@ async def test_a_budget_that_is_too_small_is_not_spent_in_ever_smaller_rounds(
 async def test_replies_without_counts_stay_charged_after_their_batch(
     provider, monkeypatch, is_picked_up
 ):
-    monkeypatch.setattr("tests.support.batches._answer", lambda _: completion("[[A]]", usage=None))
+    monkeypatch.setattr("tests.support.batches._answer", lambda *_: completion("[[A]]", usage=None))
     options = {"price": "0,1000", "max_tokens": 20, "max_cost": 0.105}
     if is_picked_up:
         await leave_a_batch(provider, pairs(5), **options)

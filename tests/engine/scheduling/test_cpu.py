@@ -256,3 +256,30 @@ def test_no_worker_outlives_its_owner(how):
             os.killpg(owner.pid, how)  # as a terminal does
         wait_until(lambda: not is_running(note.read_text()))
         assert owner.stderr.read() == b""
+
+
+@pytest.mark.parametrize("trouble", ["hangs", "is slow", "exits", "raises"])
+async def test_one_call_in_a_bunch_of_quick_ones_ends_as_it_would_alone(trouble):
+    def work(number, shared):
+        shared.append(number)
+        if number == 700:
+            time.sleep({"hangs": 99, "is slow": 0.7}.get(trouble, 0))
+            return os._exit(1) if trouble == "exits" else 1 / (trouble != "raises")
+        return len(shared)
+
+    async def call(number):
+        try:
+            return await pool.compute(work, number, shared, timeout=1.5)
+        except (ItemError, ZeroDivisionError) as error:
+            return type(error).__name__
+
+    shared = []
+    async with open_cpu_pool(LARGE) as pool:
+        found = await gather(map(call, range(500))) + await gather(map(call, range(500, 900)))
+    ended = {
+        "hangs": "OverLimit",
+        "is slow": 1,
+        "exits": "WorkerDied",
+        "raises": "ZeroDivisionError",
+    }
+    assert found == [*[1] * 700, ended[trouble], *[1] * 199]
