@@ -123,12 +123,14 @@ class Trial:
         )
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        command = [ENGINE, "serve", str(config), "--port", str(port)]
+        command = [ENGINE, "serve", "--config", str(config), "--port", str(port)]
         with subprocess.Popen(
             command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
         ) as server:
             try:
-                while server.poll() is None and not _is_open(port):
+                while not _is_open(port):
+                    if server.poll() is not None:
+                        raise SystemExit(f"{command} exited {server.returncode}")
                     time.sleep(0.05)
                 yield f"http://127.0.0.1:{port}/rewards/job"
             finally:
