@@ -6,7 +6,8 @@ from itertools import islice
 
 from engine.api.models import Completion, with_answer
 
-_HEADING = re.compile(r"^[ #*]{0,8}(?:Question|Problem|Q)(?: ?\d+)?\**:", re.MULTILINE)
+# A pattern that begins with a newline is found many times as fast as one with `^`.
+_HEADING = re.compile(r"\n[ #*]{0,8}(?:Question|Problem|Q)(?: ?\d+)?\**:")
 _HEADINGS_TRIED = 4
 
 
@@ -16,7 +17,7 @@ def before_next_question(reply: Completion, is_another: Callable[[str, str], boo
     That part is whole, even if a token limit cut off what came after it.
     """
     text = reply.answer
-    for heading in islice(_HEADING.finditer(text), _HEADINGS_TRIED):
-        if is_another(before := text[: heading.start()], text[heading.end() :]):
+    for heading in islice(_HEADING.finditer(f"\n{text}"), _HEADINGS_TRIED):
+        if is_another(before := text[: heading.start()], text[heading.end() - 1 :]):
             return with_answer(Completion(reply.text), before)
     return reply

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from copy import deepcopy
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
@@ -101,13 +102,17 @@ class _Figures:
 
 
 def summarize(results: Iterable[Result], pass_at_k: Mapping[str, Credit]) -> Scores:
-    ours, theirs = _Figures(pass_at_k), _Figures(pass_at_k)
+    ours = theirs = _Figures(pass_at_k)  # one, until a verdict differs
     missing: list[str] = []
     remarks: Counter[str] = Counter()
     doubts = _ReasoningDoubts()
     for prompt in _by_prompt(results):
-        ours.add(prompt.instructions, *prompt.as_ours())
-        theirs.add(prompt.instructions, *prompt.as_reference())
+        own, original = prompt.as_ours(), prompt.as_reference()
+        if theirs is ours and own != original:
+            theirs = deepcopy(ours)
+        ours.add(prompt.instructions, *own)
+        if theirs is not ours:
+            theirs.add(prompt.instructions, *original)
         if "missing" in prompt.results[0].detail:
             missing.append(prompt.id)
         for result in prompt.results:

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Sequence
 from contextlib import aclosing
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Annotated, Any, cast
 
@@ -35,6 +35,7 @@ from engine.datasets.rows import Data, Row
 from engine.errors import ItemError, OverLimit
 from engine.scheduling.processes import Packed, open_process_pool
 from engine.scheduling.worker import NoProcess
+from engine.threads import in_thread
 
 log = logging.getLogger("engine")
 
@@ -64,7 +65,6 @@ class Math(JudgedGrader, kw_only=True, frozen=True):
     subset_columns = (*SUBSET_COLUMNS, "type", "data_source")
 
     def needs(self) -> Needs:
-        _ = self._symbolic
         return replace(super().needs(), compute=True)
 
     def read(self, row: Row[Any], fields: Fields) -> Problem[str]:
@@ -137,7 +137,7 @@ class Math(JudgedGrader, kw_only=True, frozen=True):
     async def _compare(self, gold: str, answer: str, ports: Ports) -> plain.Comparison:
         if excess_of(gold):
             return plain.Comparison(None, answer)
-        compare: Callable[..., plain.Comparison] = self._symbolic.compare
+        compare: Callable[..., plain.Comparison] = (await self._symbolic()).compare
         return await ports.compute(compare, gold, answer, timeout=self.time_limit)
 
     async def _by_judge(self, ruled: Outcome, prompt: Sequence[Message], ports: Ports) -> Outcome:
@@ -158,6 +158,7 @@ class Math(JudgedGrader, kw_only=True, frozen=True):
         async def can_parse(gold: str | None) -> bool:
             if gold is None or plain.is_plain(gold):
                 return True
+            parse = packed((await self._symbolic()).is_parsed)
             try:
                 return not excess_of(gold) and await pool.call_within(parse, (gold,), limit)
             except ItemError:
@@ -165,7 +166,7 @@ class Math(JudgedGrader, kw_only=True, frozen=True):
             except NoProcess:  # grading will find out
                 return True
 
-        parse, limit, is_sound = Packed(self._symbolic.is_parsed), self.time_limit, True
+        packed, limit, is_sound = cache(Packed), self.time_limit, True
         async with open_process_pool() as pool, aclosing(cast("AsyncGenerator[Any]", items)):
             async for item in items:
                 if item.attempt == 1 and not (is_sound := await can_parse(item.data.gold)):
@@ -176,6 +177,12 @@ class Math(JudgedGrader, kw_only=True, frozen=True):
                 if is_sound:
                     yield item
 
+    async def _symbolic(self) -> Any:
+        """SymPy is slow to import, and plain numbers do not need it."""
+        return (
+            self._imported if "_imported" in vars(self) else await in_thread(lambda: self._imported)
+        )
+
     @cached_property
-    def _symbolic(self) -> Any:
-        return import_module("checkers.maths.symbolic")  # SymPy is slow to import
+    def _imported(self) -> Any:
+        return import_module("checkers.maths.symbolic")
